@@ -1,0 +1,22 @@
+"""Pure planners: who holds which interval, and who needs it. No torch and no I/O."""
+
+from ntp_ext.plan.axis import Axis, Heads
+from ntp_ext.plan.batch import split_batch
+from ntp_ext.plan.cohorts import Grouping, choose_grouping, traffic_floor
+from ntp_ext.plan.layout import Layout
+from ntp_ext.plan.sync import SyncPlan, fill_buckets, plan_sync
+from ntp_ext.plan.tensor import TensorSpec
+
+__all__ = [
+    "Axis",
+    "Grouping",
+    "Heads",
+    "Layout",
+    "SyncPlan",
+    "TensorSpec",
+    "choose_grouping",
+    "fill_buckets",
+    "plan_sync",
+    "split_batch",
+    "traffic_floor",
+]

@@ -1,0 +1,78 @@
+"""Sorting a rank's gradient elements by who else holds them.
+
+In every replica one holder, the primary, speaks for an element. Elements that have the same
+holders and the same primary at every degree form a lane. All ranks that hold a lane see the
+same elements in the same order, so they can name its parts by position alone.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ntp_ext.plan.axis import Axis
+from ntp_ext.plan.tensor import TensorSpec
+
+REPLICATED_BLOCK = 1 << 14  # elements of a replicated tensor that share a primary
+
+
+class Lane(NamedTuple):
+    """Shards that are the primary and the holders, for each distinct degree of the layout."""
+
+    primaries: tuple[int, ...]
+    holders: tuple[Sequence[int], ...]
+    partial: bool
+
+
+class LaneFinder:
+    """Finds the lanes of the shard `shard` at degree `degree`."""
+
+    def __init__(self, degrees: Sequence[int], degree: int, shard: int) -> None:
+        self._degrees = degrees
+        self._degree = degree
+        self._shard = shard
+        self._found: dict[tuple[Axis, int, bool, bool], list[tuple[Lane, int]]] = {}
+
+    def runs(self, spec: TensorSpec, index: int) -> list[tuple[Lane, int]]:
+        """The local shard of the model's `index`th tensor, in order, as (lane, length)."""
+        if spec.numel == 0:
+            return []
+        if spec.axes:
+            parts = [(axis, spec.row_numel, False, True) for axis in spec.axes]
+        else:
+            parts = [(Axis(spec.numel, REPLICATED_BLOCK, rotation=index), 1, True, spec.partial)]
+        for part in parts:
+            if part not in self._found:
+                self._found[part] = list(self._walk(*part))
+        return [run for part in parts for run in self._found[part]]
+
+    def _walk(
+        self, axis: Axis, width: int, replicated: bool, partial: bool
+    ) -> Iterator[tuple[Lane, int]]:
+        held = range(axis.size) if replicated else axis.spans(self._degree)[self._shard]
+        block, size = axis.block * width, axis.size * width
+        marks = [axis.marks(degree) for degree in self._degrees]
+        # The holders of a copied block speak for it in proportion to their readers.
+        cuts = [[min(mark * block // axis.readers, size) for mark in row] for row in marks]
+        position, end = held.start * width, held.stop * width
+        while position < end:
+            primaries = tuple(bisect_right(row, position) - 1 for row in cuts)
+            stop = min(end, *(row[shard + 1] for row, shard in zip(cuts, primaries, strict=True)))
+            holders: tuple[Sequence[int], ...]
+            if replicated:
+                holders = tuple(range(degree) for degree in self._degrees)
+            elif axis.readers > 1:
+                copy = position // block
+                stop = min(stop, (copy + 1) * block)
+                readers = range(copy * axis.readers, (copy + 1) * axis.readers)
+                holders = tuple(_shards_with(readers, row) for row in marks)
+            else:
+                holders = tuple((shard,) for shard in primaries)
+            yield Lane(primaries, holders, partial), stop - position
+            position = stop
+
+
+def _shards_with(units: range, marks: list[int]) -> tuple[int, ...]:
+    first, last = (bisect_right(marks, unit) - 1 for unit in (units[0], units[-1]))
+    return tuple(shard for shard in range(first, last + 1) if marks[shard] < marks[shard + 1])

@@ -1,0 +1,238 @@
+"""One rank's plan for summing gradients over all replicas.
+
+A bucket is cut into chunks, each with a slice of every lane, so that every NIC has work in every
+chunk. A chunk is packed into a scratch slot and then takes one stage per round:
+
+    copies in a replica -> primary -> cohort member -> owner (or a hub's all-reduce)
+
+and back along the same path. Each element is thus summed in one place and then copied, which
+makes all its copies bit-identical.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from ntp_ext.plan.cohorts import WHOLE, Grouping, Share
+from ntp_ext.plan.lanes import Lane, LaneFinder
+from ntp_ext.plan.tensor import TensorSpec
+
+CUT_ALIGNMENT = 8  # elements: keeps messages on 16-byte boundaries in fp32 and bf16
+TENSOR_ALIGNMENT = 64  # elements: optimizer kernels take their fast path on aligned gradients
+SMALL_LANE = 1 / 64  # of a chunk: a shorter lane travels whole, as slices of it would be tiny
+
+Transfer = tuple[int, int, int]  # peer rank, offset in the slot, elements
+Move = tuple[int, int, int]  # offset in the slot, offset in the bucket, elements
+
+
+class Stage(NamedTuple):
+    """What a rank does for one chunk in one round. Transfers with one peer match in order."""
+
+    sends: Sequence[Transfer] = ()
+    receives: Sequence[Transfer] = ()
+    adds: bool = False  # what arrives is added to the slot; otherwise it overwrites
+    all_reduce: int = 0  # leading elements of the slot to all-reduce over the hub
+
+    @property
+    def inbox_offsets(self) -> list[int]:
+        """Where each receive waits to be added, and lastly the room that they all need."""
+        counts = (_round_up(count, CUT_ALIGNMENT) for _, _, count in self.receives if self.adds)
+        return list(accumulate(counts, initial=0))
+
+
+class Route(NamedTuple):
+    """The stages of a chunk, whose first `primary` of `numel` elements this rank speaks for."""
+
+    numel: int
+    primary: int
+    stages: tuple[Stage, ...]
+
+
+class Chunk(NamedTuple):
+    moves: list[Move]
+    route: Route
+
+
+class BucketPlan(NamedTuple):
+    """`offsets` places each tensor, by its index, in a buffer of `numel` elements."""
+
+    offsets: dict[int, int]
+    numel: int
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class SyncPlan:
+    """Every rank has as many buckets, chunks and stages, though some may be empty."""
+
+    grouping: Grouping
+    rank: int
+    buckets: list[BucketPlan]
+
+    @property
+    def routes(self) -> list[Route]:
+        return [chunk.route for bucket in self.buckets for chunk in bucket.chunks]
+
+    @property
+    def network_numel(self) -> float:
+        """Elements that this rank sends out of its domain in one sync."""
+        layout, hub = self.grouping.layout, len(self.grouping.hub_replicas) or 1
+        domain = layout.ranks(layout.locate(self.rank)[0])
+        return sum(
+            sum(count for peer, _, count in stage.sends if peer not in domain)
+            + stage.all_reduce * 2 * (hub - 1) / hub
+            for route in self.routes
+            for stage in route.stages
+        )
+
+
+def fill_buckets(
+    specs: Sequence[TensorSpec], order: Iterable[int], degree: int, bucket_numel: int
+) -> list[list[int]]:
+    """Group tensors, taken in `order`, until a rank at `degree` holds `bucket_numel` of them."""
+    buckets: list[list[int]] = []
+    room = 0
+    for index in order:
+        if room <= 0:
+            buckets.append([])
+            room = bucket_numel
+        buckets[-1].append(index)
+        room -= specs[index].typical_numel(degree)
+    return buckets
+
+
+def plan_sync(
+    specs: Sequence[TensorSpec],
+    buckets: Sequence[Sequence[int]],
+    grouping: Grouping,
+    rank: int,
+    chunk_numel: int,
+) -> SyncPlan:
+    """Plan the sync of `buckets`, which index `specs`, in chunks of about `chunk_numel` a rank."""
+    planner = _Planner(grouping, rank, chunk_numel)
+    return SyncPlan(grouping, rank, [planner.bucket(specs, bucket) for bucket in buckets])
+
+
+class _Planner:
+    def __init__(self, grouping: Grouping, rank: int, chunk_numel: int) -> None:
+        layout = grouping.layout
+        replica, self._shard = layout.locate(rank)
+        self._layout = layout
+        self._chunk_numel = chunk_numel
+        self._domain = layout.ranks(replica)
+        self._degrees = sorted(set(layout.degrees))
+        self._own = self._degrees.index(len(self._domain))
+        self._finder = LaneFinder(self._degrees, len(self._domain), self._shard)
+        self._has_hub = bool(grouping.hub_replicas)
+        self._in_hub = replica in grouping.hub_replicas
+        self._hops = [
+            (self._address(hop.up), self._address(hop.down)) for hop in grouping.hops(replica)
+        ]
+        self._routes: dict[tuple[tuple[Lane, int], ...], Route] = {}
+
+    def bucket(self, specs: Sequence[TensorSpec], members: Sequence[int]) -> BucketPlan:
+        offsets, numel = {}, 0
+        lanes: dict[Lane, list[range]] = defaultdict(list)
+        for index in members:
+            offsets[index] = numel = _round_up(numel, TENSOR_ALIGNMENT)
+            for lane, length in self._finder.runs(specs[index], index):
+                lanes[lane].append(range(numel, numel + length))
+                numel += length
+        busiest = sum(specs[index].typical_numel(self._degrees[0]) for index in members)
+        slices: list[list[tuple[Lane, list[range]]]]
+        slices = [[] for _ in range(max(1, -(-busiest // self._chunk_numel)))]
+        # The sort is stable, so two ranks list the lanes that they exchange in the same order.
+        for lane in sorted(lanes, key=lambda lane: not self._speaks_for(lane)):
+            step = sum(map(len, lanes[lane]))
+            if step > self._chunk_numel * SMALL_LANE:
+                step = _round_up(-(-step // len(slices)), CUT_ALIGNMENT)
+            for position, runs in enumerate(_slice(lanes[lane], step)):
+                slices[position].append((lane, runs))
+        return BucketPlan(offsets, numel, [self._chunk(lanes) for lanes in slices])
+
+    def _speaks_for(self, lane: Lane) -> bool:
+        return lane.primaries[self._own] == self._shard
+
+    def _address(self, shares: list[Share]) -> list[tuple[int, int, int, int]]:
+        """Each share as: its replica's first rank, the index of its degree, start, stop."""
+        domains = [self._layout.ranks(share.replica) for share in shares]
+        return [
+            (domain.start, self._degrees.index(len(domain)), share.start, share.stop)
+            for domain, share in zip(domains, shares, strict=True)
+        ]
+
+    def _chunk(self, lanes: list[tuple[Lane, list[range]]]) -> Chunk:
+        moves, contents, offset = [], [], 0
+        for lane, runs in lanes:
+            start = offset
+            for run in runs:
+                moves.append((offset, run.start, len(run)))
+                offset += len(run)
+            contents.append((lane, offset - start))
+            offset = _round_up(offset, CUT_ALIGNMENT)
+        key = tuple(contents)
+        if key not in self._routes:  # most chunks of a bucket are alike
+            self._routes[key] = self._route(key)
+        return Chunk(moves, self._routes[key])
+
+    def _route(self, contents: Sequence[tuple[Lane, int]]) -> Route:
+        fold_up: list[Transfer] = []
+        fold_down: list[Transfer] = []
+        copy_up: list[Transfer] = []
+        copy_down: list[Transfer] = []
+        hops: list[tuple[list[Transfer], list[Transfer]]] = [([], []) for _ in self._hops]
+        offset = primary = 0
+        for lane, length in contents:
+            end = _round_up(offset + length, CUT_ALIGNMENT)
+            if self._speaks_for(lane):
+                primary = end
+                others = (shard for shard in lane.holders[self._own] if shard != self._shard)
+                copies = [(self._domain[shard], offset, length) for shard in others]
+                copy_down += copies
+                fold_down += copies if lane.partial else []
+                for (up, down), (up_shares, down_shares) in zip(hops, self._hops, strict=True):
+                    up += _transfers(up_shares, lane, offset, length)
+                    down += _transfers(down_shares, lane, offset, length)
+            else:
+                copy = (self._domain[lane.primaries[self._own]], offset, length)
+                copy_up.append(copy)
+                fold_up += [copy] if lane.partial else []
+            offset = end
+        stages = [Stage(up, down, adds=True) for up, down in [(fold_up, fold_down), *hops]]
+        if self._has_hub:
+            stages.append(Stage(all_reduce=primary if self._in_hub else 0))
+        stages += [Stage(down, up) for up, down in [*reversed(hops), (copy_up, copy_down)]]
+        return Route(offset, primary, tuple(stages))
+
+
+def _transfers(
+    shares: list[tuple[int, int, int, int]], lane: Lane, offset: int, length: int
+) -> Iterator[Transfer]:
+    grains = -(-length // CUT_ALIGNMENT)
+    for first_rank, degree_index, start, stop in shares:
+        begin = grains * start // WHOLE * CUT_ALIGNMENT
+        end = min(grains * stop // WHOLE * CUT_ALIGNMENT, length)
+        if begin < end:
+            yield first_rank + lane.primaries[degree_index], offset + begin, end - begin
+
+
+def _slice(runs: list[range], step: int) -> Iterator[list[range]]:
+    """Cut a list of runs into lists of `step` elements each; the last may be short."""
+    taken, room = [], step
+    for run in runs:
+        while run:
+            taken.append(run[:room])
+            run, room = run[room:], room - len(taken[-1])
+            if not room:
+                yield taken
+                taken, room = [], step
+    if taken:
+        yield taken
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,64 @@
+"""A parameter in its canonical order, where every shard is one interval per axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from ntp_ext.plan.axis import Axis
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """How one parameter is spread over a replica of any degree.
+
+    Args:
+        shape: The unsharded shape, with the dimension that is cut first.
+        axes: The parts of that dimension, several for a fused weight. With none, all ranks
+            hold the whole tensor.
+        partial: Ranks that hold the same element each have a part of its gradient, to be summed.
+            Otherwise each has all of it.
+        transposed: The plain torch module stores the transpose of `shape`.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[Axis, ...] = ()
+    partial: bool = False
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.axes and sum(axis.size for axis in self.axes) != self.shape[0]:
+            raise ValueError(f"{self.axes} do not add up to the first dimension of {self.shape}")
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def plain_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    @property
+    def row_numel(self) -> int:
+        return prod(self.shape[1:])
+
+    def rows(self, degree: int, shard: int) -> list[range]:
+        """The rows of the unsharded tensor that a shard holds, one range per axis."""
+        rows, start = [], 0
+        for axis in self.axes:
+            span = axis.spans(degree)[shard]
+            rows.append(range(start + span.start, start + span.stop))
+            start += axis.size
+        return rows
+
+    def local_shape(self, degree: int, shard: int) -> tuple[int, ...]:
+        if not self.axes:
+            return self.shape
+        return (sum(map(len, self.rows(degree, shard))), *self.shape[1:])
+
+    def typical_numel(self, degree: int) -> int:
+        """About what a rank holds, as one figure on which all ranks agree."""
+        if not self.axes:
+            return self.numel
+        rows = sum(max(-(-a.size // degree), min(a.block, a.size)) for a in self.axes)
+        return rows * self.row_numel

@@ -1,0 +1,64 @@
+// A non-blocking NCCL communicator: errors become exceptions, and every wait can be abandoned.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+#include "nccl/library.h"
+
+namespace ntp::nccl {
+
+using Message = std::tuple<int, uintptr_t, size_t>;  // peer, address, bytes
+
+// Each operation returns once it is queued on `stream`, so an event recorded next follows it.
+// After an exception the communicator can only be aborted.
+class Communicator {
+ public:
+  Communicator(const Library& library, const std::string& unique_id, int rank, int size,
+               double timeout_seconds);
+  ~Communicator();
+
+  void all_reduce(uintptr_t buffer, size_t count, Type type, Op op, uintptr_t stream);
+
+  // Rank `r` gives `bytes[r]` of `whole`.
+  void all_gather(uintptr_t part, uintptr_t whole, const std::vector<size_t>& bytes,
+                  uintptr_t stream);
+
+  // Rank `r` gets the sum of `counts[r]` elements of `whole`.
+  void reduce_scatter(uintptr_t whole, uintptr_t part, const std::vector<size_t>& counts, Type type,
+                      uintptr_t stream);
+
+  // One group. Messages between two ranks match in order, and both skip the empty ones.
+  void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
+                uintptr_t stream);
+
+  // Throws if the communicator failed or was aborted. An aborted kernel ends like any other and
+  // leaves garbage, so results count only if this passes after their stream has finished.
+  void check();
+
+  // From any thread. Aborting one waits for the whole device, where a kernel of another may be
+  // stuck, so all are revoked before any is aborted.
+  static void abort(const std::vector<Communicator*>& communicators);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  template <class Calls>
+  void submit(const char* name, Calls calls);
+  void await(const char* name);
+  Result state() const;
+  void refuse_if_aborted() const;
+
+  const Library nccl_;
+  const int rank_, size_;
+  const std::chrono::duration<double> timeout_;
+  Handle handle_ = nullptr;
+  std::atomic<bool> aborted_ = false;
+  std::mutex inside_nccl_;  // NCCL allows no second thread in a communicator, not even to abort
+};
+
+}  // namespace ntp::nccl

@@ -1,0 +1,53 @@
+"""Nonuniform tensor parallelism: data-parallel replicas of different tensor-parallel degrees."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ntp_ext.comm import Job
+    from ntp_ext.layers import (
+        ColumnParallelLinear,
+        ParallelAttention,
+        RowParallelLinear,
+        VocabParallelEmbedding,
+        full_state_dict,
+        load_full_state_dict,
+        vocab_parallel_cross_entropy,
+    )
+    from ntp_ext.models import parallelize
+    from ntp_ext.plan import Axis, Heads
+    from ntp_ext.reshard import ReshardScheduler
+    from ntp_ext.runtime import Trainer, init
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Axis",
+    "ColumnParallelLinear",
+    "Heads",
+    "Job",
+    "ParallelAttention",
+    "ReshardScheduler",
+    "RowParallelLinear",
+    "Trainer",
+    "VocabParallelEmbedding",
+    "full_state_dict",
+    "init",
+    "load_full_state_dict",
+    "parallelize",
+    "vocab_parallel_cross_entropy",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the planners and `ntp-ext --help` do not wait for torch."""
+    if name in __all__:
+        for package in ("plan", "comm", "layers", "models", "reshard", "runtime"):
+            module = import_module(f"{__name__}.{package}")
+            if name in module.__all__:
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

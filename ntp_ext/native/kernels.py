@@ -1,0 +1,114 @@
+"""The kernels, on CPU or on the current CUDA stream. Each call is one launch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntp_ext.native.buffers import address, stream_handle
+from ntp_ext.native.build import core
+
+Move = tuple[int, int, int]  # destination offset, source offset, elements
+
+MAX_BLOCKS = 1024  # enough to fill any GPU
+
+
+class SquareSum:
+    """A running fp64 sum of squares. Kernels that add to it must share a stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.partials = torch.zeros(MAX_BLOCKS, dtype=torch.float64, device=device)
+
+    def take(self) -> Tensor:
+        """The total so far; the sum then starts again."""
+        total = self.partials.sum()
+        self.partials.zero_()
+        return total
+
+
+class SegmentTable:
+    """Moves between two flat buffers of fp32 or bf16, prepared once for many launches.
+
+    Moves with overlapping destinations are summed in the order given, in fp32, and rounded once.
+    `max_sms` caps how much of a GPU a launch takes.
+    """
+
+    def __init__(
+        self, moves: Sequence[Move], device: torch.device, max_sms: int = MAX_BLOCKS
+    ) -> None:
+        if not 0 < max_sms <= MAX_BLOCKS:
+            raise ValueError(f"max_sms must be between 1 and {MAX_BLOCKS}, not {max_sms}")
+        _require_kernels(device)
+        self._table = core.CombineTable(moves)
+        self._words = torch.tensor(self._table.words, dtype=torch.int64, device=device)
+        self._max_sms = max_sms
+
+    def copy(self, dst: Tensor, src: Tensor, squares: SquareSum | None = None) -> None:
+        """Overwrite the moves' destinations, and add the squares of the results to `squares`."""
+        self._run(dst, src, False, squares)
+
+    def add(self, dst: Tensor, src: Tensor, squares: SquareSum | None = None) -> None:
+        """Like `copy`, but each sum starts from what the destination holds."""
+        self._run(dst, src, True, squares)
+
+    def _run(self, dst: Tensor, src: Tensor, accumulate: bool, squares: SquareSum | None) -> None:
+        table, device = self._table, self._words.device
+        if not table.segments:
+            return
+        dst_start = address(dst, device, table.dst_extent)
+        src_start = address(src, device, table.src_extent)
+        if dst_start < src_start + src.nbytes and src_start < dst_start + dst.nbytes:
+            raise ValueError("source and destination overlap: use `repack` within one buffer")
+        args = core.CombineArgs(
+            *(address(self._words, device), table.segments, table.tiles),
+            *(dst_start, _element_type(dst), src_start, _element_type(src)),
+            accumulate,
+            address(squares.partials, device) if squares else 0,
+        )
+        _launch("combine", args, device, self._max_sms)
+
+
+def repack(buffer: Tensor, moves: Sequence[Move]) -> None:
+    """Move ranges of `buffer` in place. They may land on each other but must keep their order."""
+    device, width = buffer.device, buffer.element_size()
+    _require_kernels(device)
+    table = core.RepackTable([[value * width for value in move] for move in moves])
+    start = address(buffer, device, table.extent // width)
+    words = torch.tensor(table.words, dtype=torch.int64, device=device)
+    progress = torch.zeros(table.tiles + 1, dtype=torch.int32, device=device)
+    args = core.RepackArgs(address(words, device), table.tiles, start, address(progress, device))
+    _launch("repack", args, device, MAX_BLOCKS)
+
+
+def load_kernels(device: torch.device) -> None:
+    """Load the kernels now: a lazy load can wait for a collective that is waiting for this rank."""
+    _require_kernels(device)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            core.load_cuda_kernels(torch.cuda.current_device())
+
+
+def _launch(kernel: str, args: Any, device: torch.device, max_blocks: int) -> None:
+    if device.type == "cpu":
+        getattr(core, f"{kernel}_cpu")(args)
+        return
+    with torch.cuda.device(device):
+        launch = core.CudaLaunch(device.index, stream_handle(device), max_blocks)
+        getattr(core, f"{kernel}_cuda")(args, launch)
+
+
+def _require_kernels(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"ntp_ext has kernels for cpu and cuda, not for {device.type}")
+    if device.type == "cuda" and core.cuda_version is None:
+        raise ValueError(
+            "ntp_ext was built without CUDA kernels: reinstall it with nvcc on PATH, "
+            "or choose the cpu device"
+        )
+
+
+def _element_type(tensor: Tensor) -> Any:
+    if tensor.dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"the kernels take float32 and bfloat16, not {tensor.dtype}")
+    return getattr(core.DType, str(tensor.dtype).removeprefix("torch."))

@@ -1,0 +1,117 @@
+"""The one interface that NCCL and gloo stand behind."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import Literal
+
+from torch import Tensor
+
+Messages = Sequence[tuple[int, Tensor]]  # peer, and the tensor to send or to fill
+ReduceOp = Literal["sum", "max"]
+
+
+class Communicator(ABC):
+    """A group of ranks.
+
+    On a GPU an operation is queued on the current stream. On CPU it returns when it is done.
+    Either way, run it in a `SideStream` to overlap it with other work.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        """Reduce in place, to the same bits on every rank. Returns `tensor`."""
+        if op not in ("sum", "max"):
+            raise ValueError(f"the reduction must be 'sum' or 'max', not {op!r}")
+        if not tensor.is_contiguous():
+            raise ValueError("only a contiguous tensor can be reduced in place")
+        if tensor.numel():
+            self._all_reduce(tensor.detach().view(-1), op)
+        return tensor
+
+    def all_gather(self, part: Tensor, rows: Sequence[int]) -> Tensor:
+        """Join the ranks' parts along the first dimension. Rank `r` has `rows[r]`, maybe 0."""
+        counts = self._counts(part, rows, whole=False)
+        whole = part.new_empty((sum(rows), *part.shape[1:]))
+        self._all_gather(part.detach().contiguous().view(-1), whole.view(-1), counts)
+        return whole
+
+    def reduce_scatter(self, whole: Tensor, rows: Sequence[int]) -> Tensor:
+        """Sum over the ranks, and give rank `r` the next `rows[r]` rows, maybe 0."""
+        counts = self._counts(whole, rows, whole=True)
+        part = whole.new_empty((rows[self.rank], *whole.shape[1:]))
+        self._reduce_scatter(whole.detach().contiguous().view(-1), part.view(-1), counts)
+        return part
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Send and receive as one group. Messages between two ranks match in order."""
+        for peer, tensor in (*sends, *receives):
+            if peer == self.rank or not 0 <= peer < self.size:
+                raise ValueError(f"rank {self.rank} of {self.size} has no peer {peer}")
+            if not tensor.is_contiguous():
+                raise ValueError(f"the message for peer {peer} is not contiguous")
+        if sends or receives:
+            self._exchange(sends, receives)
+
+    def _counts(self, tensor: Tensor, rows: Sequence[int], whole: bool) -> list[int]:
+        if len(rows) != self.size or min(rows) < 0:
+            raise ValueError(f"expected a row count for each of {self.size} ranks, not {rows}")
+        if len(tensor) != (expected := sum(rows) if whole else rows[self.rank]):
+            raise ValueError(f"expected {expected} rows on rank {self.rank}, not {len(tensor)}")
+        return [count * prod(tensor.shape[1:]) for count in rows]
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the group has failed or was aborted."""
+
+    def abort(self) -> None:
+        """From any thread: make waiting and later operations raise, and release the group."""
+        self.abort_together([self])
+
+    @classmethod
+    @abstractmethod
+    def abort_together(cls, groups: Sequence[Communicator]) -> None:
+        """Abort those of `groups` that are of this class. One by one, NCCL's can hang."""
+
+    @abstractmethod
+    def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None: ...
+
+    @abstractmethod
+    def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, whole: Tensor, part: Tensor, counts: list[int]) -> None: ...
+
+    @abstractmethod
+    def _exchange(self, sends: Messages, receives: Messages) -> None: ...
+
+
+class Solo(Communicator):
+    """A group of one, which needs no backend."""
+
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
+
+    def check(self) -> None:
+        """It cannot fail."""
+
+    @classmethod
+    def abort_together(cls, groups: Sequence[Communicator]) -> None:
+        """It never waits."""
+
+    def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
+        """The tensor is its own reduction."""
+
+    def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None:
+        whole.copy_(part)
+
+    def _reduce_scatter(self, whole: Tensor, part: Tensor, counts: list[int]) -> None:
+        part.copy_(whole)
+
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
+        raise AssertionError("a group of one has no peers")

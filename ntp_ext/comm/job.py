@@ -1,0 +1,124 @@
+"""One rank's view of a job: its place in the layout, its device and its communicators."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch.distributed import PrefixStore
+
+from ntp_ext.comm.assembly import Assembly
+from ntp_ext.comm.communicator import Communicator, Solo
+from ntp_ext.comm.gloo import GlooCommunicator
+from ntp_ext.comm.nccl import NcclCommunicator
+from ntp_ext.native import Nccl, load_kernels
+from ntp_ext.plan import Layout, split_batch
+
+POLL_SECONDS = 5e-5
+
+
+class Job:
+    """What `ntp_ext.init` returns. End it with `close`, or use it in a `with` statement.
+
+    Attributes:
+        layout: The degree of every replica.
+        rank: This process, among all.
+        replica: Its replica.
+        shard: Its place in that replica.
+        degree: The ranks in that replica.
+        device: Where its tensors live.
+        tp: The communicator of its replica.
+        world: The communicator of all ranks.
+    """
+
+    def __init__(
+        self, assembly: Assembly, layout: Layout, device: torch.device, nccl: Nccl | None = None
+    ) -> None:
+        self.assembly = assembly
+        self.layout = layout
+        self.device = device
+        self.rank = assembly.rank
+        self.replica, self.shard = layout.locate(self.rank)
+        self.degree = layout.degrees[self.replica]
+        self._nccl = nccl
+        self._groups: list[Communicator] = []
+        self._closed = False
+        load_kernels(device)
+        self.world = self.connect(range(layout.world_size))
+        self.tp = self.connect(layout.ranks(self.replica))
+
+    def __repr__(self) -> str:
+        return f"Job(tp={self.layout}, replica={self.replica}, shard={self.shard}, {self.device})"
+
+    def share(self, samples: int) -> slice:
+        """This replica's part of a global batch, in proportion to its degree. It may be empty."""
+        mine = split_batch(samples, self.layout.degrees)[self.replica]
+        return slice(mine.start, mine.stop)
+
+    def connect(self, ranks: Sequence[int]) -> Communicator:
+        """Split the job into new groups. Every rank calls this, with the ranks of its own."""
+        store = PrefixStore(str(ranks[0]), self.assembly.fresh_store())
+        if len(ranks) == 1:
+            return Solo()
+        place = store, ranks.index(self.rank), len(ranks), self.assembly.timeout
+        self._groups.append(
+            NcclCommunicator(*place, self.device, self._nccl)
+            if self._nccl
+            else GlooCommunicator(*place)
+        )
+        return self._groups[-1]
+
+    def disconnect(self, groups: Sequence[Communicator]) -> None:
+        """Release groups that `connect` made, once all ranks are done with them."""
+        if not self._closed:
+            self.wait()
+            self.assembly.barrier()
+        self._abort(groups)
+
+    def wait(self) -> None:
+        """Wait for the current stream. Raises, where torch would hang, if a collective cannot end.
+
+        Results are sound only once this returns: a failed NCCL kernel ends and leaves garbage.
+        """
+        done = torch.cuda.current_stream(self.device).record_event() if self._is_cuda else None
+        deadline = time.monotonic() + self.assembly.timeout
+        try:
+            while True:
+                finished = done is None or done.query()
+                for group in self._groups:
+                    group.check()
+                if finished:
+                    return
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"a collective took over {self.assembly.timeout:g} s")
+                time.sleep(POLL_SECONDS)
+        except (RuntimeError, TimeoutError):
+            self.abort()
+            raise
+
+    def close(self) -> None:
+        """Wait for all ranks to get here, and release every communicator."""
+        self.disconnect(self._groups)
+        self._closed = True
+
+    def abort(self) -> None:
+        """Release every communicator at once, from any thread. Waiting operations raise."""
+        self._closed = True
+        self._abort(self._groups)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.abort() if kind else self.close()
+
+    @property
+    def _is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def _abort(self, groups: Sequence[Communicator]) -> None:
+        (NcclCommunicator if self._nccl else GlooCommunicator).abort_together(groups)
+        if not self._closed:  # an aborted job keeps its groups, so that `wait` goes on raising
+            self._groups = [group for group in self._groups if group not in groups]

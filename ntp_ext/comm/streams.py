@@ -1,0 +1,75 @@
+"""Work that runs beside the caller's: a CUDA stream on a GPU, a thread on CPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from queue import Queue
+from typing import Protocol
+
+import torch
+
+Task = Callable[[], object]
+
+
+class SideStream(Protocol):
+    def submit(self, task: Task) -> None:
+        """Run `task` after earlier tasks, and after all that the caller has done so far."""
+
+    def join(self) -> None:
+        """Order all that the caller does next after the tasks so far."""
+
+    def close(self) -> None: ...
+
+
+def side_stream(device: torch.device) -> SideStream:
+    return _CudaStream(device) if device.type == "cuda" else _WorkerThread()
+
+
+class _CudaStream:
+    """Tasks are queued by the calling thread, which gives NCCL one launch order."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def submit(self, task: Task) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            task()
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def close(self) -> None:
+        """Streams belong to torch's pool."""
+
+
+class _WorkerThread:
+    """After a task fails, later ones are dropped and `join` raises."""
+
+    def __init__(self) -> None:
+        self._tasks: Queue[Task | None] = Queue()
+        self._error: BaseException | None = None
+        # A daemon: a task that waits for a peer must not keep a failing process alive.
+        threading.Thread(target=self._serve, name="ntp-side-stream", daemon=True).start()
+
+    def submit(self, task: Task) -> None:
+        self._tasks.put(task)
+
+    def join(self) -> None:
+        self._tasks.join()
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self._tasks.put(None)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            try:
+                if not self._error:
+                    task()
+            except BaseException as error:
+                self._error = error
+            self._tasks.task_done()

@@ -1,0 +1,24 @@
+"""Layers for any degree.
+
+A rank whose shard is empty still builds the same autograd graph as the others. Gradient hooks
+and collectives therefore fire in one order on all ranks of a replica, which NCCL needs.
+"""
+
+from ntp_ext.layers.attention import ParallelAttention, attend
+from ntp_ext.layers.linear import ColumnParallelLinear, RowParallelLinear
+from ntp_ext.layers.loss import vocab_parallel_cross_entropy
+from ntp_ext.layers.sharded import mark_partial
+from ntp_ext.layers.state import full_state_dict, load_full_state_dict
+from ntp_ext.layers.vocabulary import VocabParallelEmbedding
+
+__all__ = [
+    "ColumnParallelLinear",
+    "ParallelAttention",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "attend",
+    "full_state_dict",
+    "load_full_state_dict",
+    "mark_partial",
+    "vocab_parallel_cross_entropy",
+]

@@ -1,0 +1,82 @@
+"""Cross-entropy on logits that stay split by vocabulary."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ntp_ext.comm import Job
+from ntp_ext.layers.sharded import axes_of
+from ntp_ext.layers.vocabulary import require_tokens
+from ntp_ext.plan import Axis
+
+IGNORED = -100
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    vocabulary: int | Axis,
+    job: Job,
+    *,
+    ignore_index: int = IGNORED,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """torch's `cross_entropy`, for `logits` whose last dimension is this rank's vocabulary.
+
+    It works in fp32 and exchanges four numbers a token. The mean of no targets is 0, not NaN.
+    With several replicas, take the sum and divide by the tokens of the global batch.
+    """
+    (axis,) = axes_of(vocabulary)
+    rows = axis.spans(job.degree)[job.shard]
+    if logits.shape != (*target.shape, len(rows)):
+        raise ValueError(
+            f"expected logits of shape {(*target.shape, len(rows))} for this rank's part of "
+            f"{axis}, not {tuple(logits.shape)}"
+        )
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+    ignored = target == ignore_index
+    target = target.masked_fill(ignored, 0)
+    require_tokens(target, axis.size)
+    losses: Tensor = _CrossEntropy.apply(logits, target, rows, axis.size, label_smoothing, job)
+    losses = losses.masked_fill(ignored, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / (~ignored).sum().clamp(min=1)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, rows: range, size: int, smoothing: float, job: Job
+    ) -> Tensor:
+        nothing = torch.zeros(target.shape, device=target.device, dtype=torch.float32)
+        peak = logits.amax(-1).float().contiguous() if rows else nothing - torch.inf
+        shifted = logits - job.tp.all_reduce(peak, "max").unsqueeze(-1)
+        owned = (target >= rows.start) & (target < rows.stop)
+        index = (target - rows.start).masked_fill(~owned, 0).unsqueeze(-1)
+        picked = shifted.gather(-1, index).squeeze(-1).where(owned, 0) if rows else nothing
+        total = shifted.sum(-1) if smoothing else nothing
+        weights = shifted.exp_()
+        picked, total, mass = job.tp.all_reduce(torch.stack([picked, total, weights.sum(-1)]))
+        ctx.save_for_backward(weights, mass, index, owned)
+        ctx.size, ctx.smoothing = size, smoothing
+        return mass.log() - (1 - smoothing) * picked - smoothing / size * total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weights, mass, index, owned = ctx.saved_tensors
+        gradient = weights * (upstream / mass).unsqueeze(-1)
+        if ctx.smoothing:
+            gradient -= (upstream * ctx.smoothing / ctx.size).unsqueeze(-1)
+        if gradient.shape[-1]:
+            gradient.scatter_add_(-1, index, (upstream * owned * (ctx.smoothing - 1)).unsqueeze(-1))
+        return gradient, None, None, None, None, None

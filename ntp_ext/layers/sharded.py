@@ -1,0 +1,92 @@
+"""How modules say where their parameters belong.
+
+The specs live on the module and not on the parameter, which torch replaces when it moves or loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ntp_ext.comm import Job
+from ntp_ext.plan import Axis, TensorSpec
+
+Features = int | Axis | Sequence[int | Axis]
+M = TypeVar("M", bound=nn.Module)
+
+
+class Shard(NamedTuple):
+    name: str
+    parameter: nn.Parameter
+    spec: TensorSpec
+
+
+class ShardedModule(nn.Module):
+    """Takes its initial weights from the plain torch module, so a seed gives the same model at
+    every layout. Under `torch.device("meta")` it allocates nothing."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.tensor_specs: dict[str, TensorSpec] = {}
+
+    def _take(self, name: str, full: Tensor | None, spec: TensorSpec) -> None:
+        parameter = None
+        if full is not None:
+            self.tensor_specs[name] = spec
+            local = shard_of(full, spec, self.job)
+            parameter = nn.Parameter(local if local.is_meta else local.to(self.job.device))
+        self.register_parameter(name, parameter)
+
+
+def mark_partial(module: M) -> M:
+    """Declare that every rank applies `module`, whole, to its own heads or columns only.
+
+    Its gradient is then summed over the replica, once per step. A per-head norm needs this.
+    """
+    for part in module.modules():
+        whole = {
+            name: TensorSpec(tuple(parameter.shape), partial=True)
+            for name, parameter in part.named_parameters(recurse=False)
+        }
+        vars(part)["tensor_specs"] = whole | getattr(part, "tensor_specs", {})
+    return module
+
+
+def axes_of(features: Features) -> tuple[Axis, ...]:
+    parts = features if isinstance(features, Sequence) else [features]
+    return tuple(part if isinstance(part, Axis) else Axis(part) for part in parts)
+
+
+def shard_of(full: Tensor, spec: TensorSpec, job: Job) -> Tensor:
+    """A contiguous copy of this rank's part of a plain module's tensor."""
+    full = full.detach().T if spec.transposed else full.detach()
+    if not spec.axes:
+        return full.clone(memory_format=torch.contiguous_format)
+    parts = [full[rows.start : rows.stop] for rows in spec.rows(job.degree, job.shard)]
+    return torch.cat(parts).contiguous()
+
+
+def declared_specs(model: nn.Module) -> Iterator[tuple[str, TensorSpec]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, spec in getattr(module, "tensor_specs", {}).items():
+            yield f"{path}.{name}" if path else name, spec
+
+
+def shards_of(model: nn.Module, job: Job) -> list[Shard]:
+    """Every parameter, a tied one once. One that no module declares is replicated."""
+    declared = dict(declared_specs(model))
+    shards: dict[nn.Parameter, Shard] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        spec = declared.pop(name, TensorSpec(tuple(parameter.shape)))
+        first = shards.setdefault(parameter, Shard(name, parameter, spec))
+        if first.spec != spec:
+            raise ValueError(f"{first.name} and {name} are tied but not sharded alike")
+        if parameter.shape != (expected := spec.local_shape(job.degree, job.shard)):
+            raise ValueError(f"{name} has shape {tuple(parameter.shape)}; its shard has {expected}")
+    for name in declared:
+        raise ValueError(f"{name} is no longer a plain parameter, so its sharding is not known")
+    return list(shards.values())

@@ -1,0 +1,57 @@
+"""Between a replica's shards and the tensors of the plain, unsharded model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ntp_ext.comm import Job
+from ntp_ext.layers.sharded import declared_specs, shard_of, shards_of
+from ntp_ext.plan import Axis, TensorSpec
+
+
+def full_tensor(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
+    """Join the shards of a weight, or of its gradient, on CPU. All ranks of a replica call this."""
+    full = local.detach()
+    if spec.axes:
+        parts = full.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
+        full = torch.cat([_join(*part, job) for part in zip(parts, spec.axes, strict=True)])
+        job.wait()
+    full = full.T if spec.transposed else full
+    return full.to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
+    """A copied block comes from the first shard that has it."""
+    counts, end = [], 0
+    for span in axis.spans(job.degree):
+        counts.append(max(span.stop - end, 0))
+        end += counts[-1]
+    return job.tp.all_gather(part[len(part) - counts[job.shard] :], counts)
+
+
+def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
+    """The state dict of the unsharded model, on CPU. All ranks of a replica call this."""
+    full: dict[Tensor, Tensor] = {
+        shard.parameter: full_tensor(shard.parameter, shard.spec, job)
+        for shard in shards_of(model, job)
+    }
+    return {
+        name: full[tensor] if tensor in full else tensor.detach().to("cpu", copy=True)
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+
+
+def load_full_state_dict(model: nn.Module, job: Job, state: Mapping[str, Tensor]) -> None:
+    """Load this rank's shards from the state dict of the unsharded model."""
+    local = dict(state)
+    for name, spec in declared_specs(model):
+        if name in state:  # torch reports what is missing
+            if state[name].shape != spec.plain_shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(state[name].shape)}, expected {spec.plain_shape}"
+                )
+            local[name] = shard_of(state[name], spec, job)
+    model.load_state_dict(local)

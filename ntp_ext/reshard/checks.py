@@ -1,0 +1,80 @@
+"""Checks for mistakes that would otherwise train on, with wrong numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ntp_ext.comm import Job, Refusal
+from ntp_ext.layers.sharded import Shard
+
+ABSTAIN = -(2**62)
+GRADIENT_TOLERANCE = 0.05  # far above what nondeterministic kernels cause, far below a partial sum
+
+
+def check_parameters(shards: Sequence[Shard], job: Job) -> None:
+    if not any(shard.parameter.requires_grad for shard in shards):
+        raise ValueError("the model has no trainable parameter")
+    for name, parameter, _ in shards:
+        if parameter.device != job.device:
+            raise ValueError(f"{name} is on {parameter.device}: call model.to(job.device)")
+        if not parameter.requires_grad:
+            continue
+        if parameter.dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"{name} is {parameter.dtype}; only float32 and bfloat16 are synced")
+        if not parameter.is_contiguous():
+            raise ValueError(f"{name} is not contiguous, as its gradient will be")
+
+
+def check_copies(shards: Sequence[Shard], job: Job) -> None:
+    """Refuse on all ranks if the copies of a weight, in one replica or across them, differ."""
+    names, sums, is_split = [], [], []
+    for shard in shards:
+        for checksum, split in _checksums(shard, job):
+            names.append(shard.name)
+            sums.append(checksum)
+            is_split.append(split)
+    own, split_mask = torch.stack(sums), torch.tensor(is_split, device=job.device)
+    whole = torch.where(split_mask, job.tp.all_reduce(own.where(split_mask, 0)), own)
+    bounds = job.world.all_reduce(torch.stack([whole, (-whole).where(own != ABSTAIN, own)]), "max")
+    job.wait()
+    for name, equal in zip(names, (bounds[0] == -bounds[1]).tolist(), strict=True):
+        if not equal:
+            raise Refusal(
+                f"ranks hold different values of {name}: load the same weights on every rank, "
+                "or give them all the same seed before building the model"
+            )
+
+
+def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
+    """Sums of bit patterns, and whether each is one term of a sum over the replica."""
+    _, parameter, spec = shard
+    if not spec.axes:
+        yield _bit_sum(parameter), False
+        return
+    parts = parameter.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
+    for part, axis in zip(parts, spec.axes, strict=True):
+        if axis.readers == 1:
+            yield _bit_sum(part), True
+            continue
+        span = axis.spans(job.degree)[job.shard]
+        for row in range(0, axis.size, axis.block):
+            if row in span:
+                yield _bit_sum(part.narrow(0, row - span.start, axis.block)), False
+            else:
+                yield torch.full((), ABSTAIN, device=job.device), False
+
+
+def _bit_sum(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().reshape(-1)
+    words = flat.view(torch.int16 if flat.element_size() > 1 else torch.int8) if len(flat) else flat
+    # In pieces, since the sum makes a 64-bit copy of its input.
+    return torch.stack([piece.sum(dtype=torch.int64) for piece in words.split(1 << 22)]).sum()
+
+
+def differs_in_replica(gradient: Tensor, job: Job) -> Tensor:
+    """Whether a gradient that all ranks of the replica should have whole is not the same on all."""
+    mean = job.tp.all_reduce(gradient.to(torch.float32, copy=True)) / job.degree
+    return (gradient - mean).norm() > GRADIENT_TOLERANCE * mean.norm()

@@ -1,0 +1,18 @@
+"""The `ntp-ext` command. Commands import torch only when they run, so that `--help` is quick."""
+
+import typer
+
+from ntp_ext.cli.doctor import doctor
+from ntp_ext.cli.train import train
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Nonuniform tensor parallelism for PyTorch.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.command()(train)
+    app.command()(doctor)
+    app(prog_name="ntp-ext")

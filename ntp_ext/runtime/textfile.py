@@ -1,0 +1,50 @@
+"""Reading a text file as people save it."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+MAX_BYTES = 1 << 30
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes `\\n`."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # a pipe has no size
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB")
+    encoding = next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8")
+    try:
+        text = _tidy(data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = _tidy(data[: error.start].decode(encoding)).count("\n") + 1
+        raise ValueError(
+            f"{path}, line {line}: not {encoding.upper()} text. Save it as uncompressed UTF-8"
+        ) from error
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise ValueError(
+            f"{path}, line {line}: a NUL character, as in a binary file or in UTF-16 without a "
+            "byte-order mark. Save it as UTF-8"
+        )
+    return text
+
+
+def _tidy(text: str) -> str:
+    """Files joined end to end have byte-order marks in the middle, and DOS ends them with ^Z."""
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

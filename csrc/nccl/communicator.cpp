@@ -5,6 +5,7 @@
 #include <functional>
 #include <stdexcept>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 
 namespace ntp::nccl {
@@ -103,20 +104,39 @@ void Communicator::reduce_scatter(uintptr_t whole, uintptr_t part,
 
 void Communicator::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
                             uintptr_t stream) {
-  submit("send/recv", [&](auto call) {
-    const auto post = [&](auto function, const std::vector<Message>& messages) {
-      for (const auto& [peer, address, bytes] : messages) {
-        if (bytes == 0) continue;
-        call(function, pointer(address), bytes, Type::kUint8, peer, handle_, pointer(stream));
+  // NCCL 2.28 can hang on a large group with several messages for one peer. So a peer's k-th
+  // message goes into the k-th group, on which both ends agree.
+  std::vector<std::vector<std::pair<bool, Message>>> groups(1);
+  for (const bool outgoing : {true, false}) {
+    std::unordered_map<int, size_t> earlier;
+    for (const Message& message : outgoing ? sends : receives) {
+      if (std::get<2>(message) == 0) continue;
+      const size_t index = earlier[std::get<0>(message)]++;
+      if (index == groups.size()) groups.emplace_back();
+      groups[index].emplace_back(outgoing, message);
+    }
+  }
+  for (const auto& group : groups) {
+    submit("send/recv", [&](auto call) {
+      for (const auto& [outgoing, message] : group) {
+        const auto& [peer, address, bytes] = message;
+        if (outgoing) {
+          call(nccl_.send, pointer(address), bytes, Type::kUint8, peer, handle_, pointer(stream));
+        } else {
+          call(nccl_.recv, pointer(address), bytes, Type::kUint8, peer, handle_, pointer(stream));
+        }
       }
-    };
-    post(nccl_.send, sends);
-    post(nccl_.recv, receives);
-  });
+    });
+  }
 }
 
 void Communicator::check() {
-  const std::lock_guard lock(inside_nccl_);
+  std::unique_lock lock(inside_nccl_, std::defer_lock);
+  while (!lock.try_lock()) {
+    refuse_if_aborted();
+    if (pending_) return;  // the thread that waits for that group sees any error
+    std::this_thread::yield();
+  }
   refuse_if_aborted();
   nccl_.check(state(), "an earlier operation");
 }
@@ -126,12 +146,12 @@ void Communicator::abort(const std::vector<Communicator*>& communicators) {
   std::vector<Communicator*> revoked;
   for (Communicator* each : communicators) {
     const std::lock_guard lock(each->inside_nccl_);
-    if (!each->handle_ || !each->nccl_.revoke) continue;
-    // NCCL refuses while a call is in progress. Aborting does not need the revoke to succeed.
+    // Revoking with a group pending makes NCCL 2.28 free that group twice. Aborting is safe.
+    if (!each->handle_ || !each->nccl_.revoke || each->pending_) continue;
     const Result result = each->nccl_.revoke(each->handle_, 0);
     if (result == kSuccess || result == kInProgress) revoked.push_back(each);
   }
-  // Those that refused go first: their kernels would keep the revoked ones from settling.
+  // The others go first: their kernels would keep the revoked ones from settling.
   std::vector<Communicator*> order = communicators;
   const auto was_revoked = [&](Communicator* each) {
     return std::ranges::count(revoked, each) > 0;
@@ -152,16 +172,23 @@ template <class Calls>
 void Communicator::submit(const char* name, Calls calls) {
   const std::lock_guard lock(inside_nccl_);
   refuse_if_aborted();
-  nccl_.check(nccl_.group_start(), name);
-  // The group belongs to the thread, so it is closed even when a call in it fails.
-  Result result = kSuccess;
-  calls([&](auto function, auto... arguments) {
-    if (result == kSuccess || result == kInProgress) result = function(arguments...);
-  });
-  const Result end = nccl_.group_end();
-  nccl_.check(result, name);
-  nccl_.check(end, name);
-  await(name);
+  try {
+    nccl_.check(nccl_.group_start(), name);
+    pending_ = true;
+    // The group belongs to the thread, so it is closed even when a call in it fails.
+    Result result = kSuccess;
+    calls([&](auto function, auto... arguments) {
+      if (result == kSuccess || result == kInProgress) result = function(arguments...);
+    });
+    const Result end = nccl_.group_end();
+    nccl_.check(result, name);
+    nccl_.check(end, name);
+    await(name);
+    pending_ = false;
+  } catch (...) {
+    aborted_ = true;  // the operation may never run, so nothing after it can be trusted
+    throw;
+  }
 }
 
 // ncclGroupEnd may return before anything is on the stream.

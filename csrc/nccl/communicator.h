@@ -15,7 +15,7 @@ namespace ntp::nccl {
 using Message = std::tuple<int, uintptr_t, size_t>;  // peer, address, bytes
 
 // Each operation returns once it is queued on `stream`, so an event recorded next follows it.
-// After an exception the communicator can only be aborted.
+// After an exception the communicator counts as aborted.
 class Communicator {
  public:
   Communicator(const Library& library, const std::string& unique_id, int rank, int size,
@@ -32,7 +32,7 @@ class Communicator {
   void reduce_scatter(uintptr_t whole, uintptr_t part, const std::vector<size_t>& counts, Type type,
                       uintptr_t stream);
 
-  // One group. Messages between two ranks match in order, and both skip the empty ones.
+  // Messages between two ranks match in order, and both skip the empty ones.
   void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
                 uintptr_t stream);
 
@@ -58,6 +58,7 @@ class Communicator {
   const std::chrono::duration<double> timeout_;
   Handle handle_ = nullptr;
   std::atomic<bool> aborted_ = false;
+  std::atomic<bool> pending_ = false;  // a group has begun and is not known to be queued
   std::mutex inside_nccl_;  // NCCL allows no second thread in a communicator, not even to abort
 };
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import threading
 from collections.abc import Sequence
 from typing import Self
 
@@ -13,10 +13,9 @@ from ntp_ext.comm.assembly import Assembly
 from ntp_ext.comm.communicator import Communicator, Solo
 from ntp_ext.comm.gloo import GlooCommunicator
 from ntp_ext.comm.nccl import NcclCommunicator
+from ntp_ext.comm.watchdog import Watchdog
 from ntp_ext.native import Nccl, load_kernels
 from ntp_ext.plan import Layout, split_batch
-
-POLL_SECONDS = 5e-5
 
 
 class Job:
@@ -44,7 +43,10 @@ class Job:
         self.degree = layout.degrees[self.replica]
         self._nccl = nccl
         self._groups: list[Communicator] = []
+        self._changing_groups = threading.Lock()
         self._closed = False
+        # gloo times its operations out by itself.
+        self._watchdog = Watchdog(self._check, self.abort, assembly.timeout) if nccl else None
         load_kernels(device)
         self.world = self.connect(range(layout.world_size))
         self.tp = self.connect(layout.ranks(self.replica))
@@ -63,49 +65,53 @@ class Job:
         if len(ranks) == 1:
             return Solo()
         place = store, ranks.index(self.rank), len(ranks), self.assembly.timeout
-        self._groups.append(
-            NcclCommunicator(*place, self.device, self._nccl)
-            if self._nccl
-            else GlooCommunicator(*place)
-        )
-        return self._groups[-1]
+        group: Communicator
+        if self._nccl and self._watchdog:
+            group = NcclCommunicator(*place, self.device, self._nccl, self._watchdog)
+        else:
+            group = GlooCommunicator(*place)
+        self._groups.append(group)
+        return group
 
     def disconnect(self, groups: Sequence[Communicator]) -> None:
         """Release groups that `connect` made, once all ranks are done with them."""
-        if not self._closed:
-            self.wait()
+        if self._closed:
+            return
+        self.wait()
+        with self._changing_groups:  # before the barrier, past which a peer may hang up
+            self._groups = [group for group in self._groups if group not in groups]
+        try:
             self.assembly.barrier()
-        self._abort(groups)
+        finally:
+            self._abort(groups)
 
     def wait(self) -> None:
-        """Wait for the current stream. Raises, where torch would hang, if a collective cannot end.
+        """Wait for the current stream, and raise if any communicator has failed.
 
         Results are sound only once this returns: a failed NCCL kernel ends and leaves garbage.
         """
-        done = torch.cuda.current_stream(self.device).record_event() if self._is_cuda else None
-        deadline = time.monotonic() + self.assembly.timeout
         try:
-            while True:
-                finished = done is None or done.query()
-                for group in self._groups:
-                    group.check()
-                if finished:
-                    return
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"a collective took over {self.assembly.timeout:g} s")
-                time.sleep(POLL_SECONDS)
-        except (RuntimeError, TimeoutError):
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
+            self._check()
+        except RuntimeError as error:
             self.abort()
+            if self._watchdog and self._watchdog.failure:
+                raise RuntimeError(f"the job was aborted: {self._watchdog.failure}") from error
             raise
 
     def close(self) -> None:
         """Wait for all ranks to get here, and release every communicator."""
-        self.disconnect(self._groups)
-        self._closed = True
+        try:
+            self.disconnect(self._groups)
+        finally:
+            self.abort()
 
     def abort(self) -> None:
         """Release every communicator at once, from any thread. Waiting operations raise."""
         self._closed = True
+        if self._watchdog:
+            self._watchdog.stop()
         self._abort(self._groups)
 
     def __enter__(self) -> Self:
@@ -114,11 +120,10 @@ class Job:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.abort() if kind else self.close()
 
-    @property
-    def _is_cuda(self) -> bool:
-        return self.device.type == "cuda"
+    def _check(self) -> None:
+        with self._changing_groups:
+            for group in self._groups:
+                group.check()
 
     def _abort(self, groups: Sequence[Communicator]) -> None:
         (NcclCommunicator if self._nccl else GlooCommunicator).abort_together(groups)
-        if not self._closed:  # an aborted job keeps its groups, so that `wait` goes on raising
-            self._groups = [group for group in self._groups if group not in groups]

@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import Store, is_initialized
 
 from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp
+from ntp_ext.comm.watchdog import Watchdog
 from ntp_ext.native import Nccl, NcclGroup
 
 
 class NcclCommunicator(Communicator):
     def __init__(
-        self, store: Store, rank: int, size: int, timeout: float, device: torch.device, nccl: Nccl
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: float,
+        device: torch.device,
+        nccl: Nccl,
+        watchdog: Watchdog,
     ) -> None:
         super().__init__(rank, size)
-        # Several communicators run at once. NCCL must start their kernels in the order that
-        # every rank issued them, and only its environment can ask for that.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+        _order_launches()
+        self._device = device
+        self._watchdog = watchdog
         if rank == 0:
             store.set("id", nccl.unique_id().hex())
         unique_id = bytes.fromhex(store.get("id").decode())
@@ -35,12 +44,35 @@ class NcclCommunicator(Communicator):
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         self._group.all_reduce(tensor, op)
+        self._watch()
 
     def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None:
         self._group.all_gather(part, whole, counts)
+        self._watch()
 
     def _reduce_scatter(self, whole: Tensor, part: Tensor, counts: list[int]) -> None:
         self._group.reduce_scatter(whole, part, counts)
+        self._watch()
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
         self._group.exchange(sends, receives)
+        self._watch()
+
+    def _watch(self) -> None:
+        if self._device.type == "cuda":
+            self._watchdog.watch(torch.cuda.current_stream(self._device).record_event().query)
+
+
+def _order_launches() -> None:
+    """Several communicators run at once, so NCCL must start their kernels in the order issued.
+
+    Only its environment can ask for that, and it looks just once.
+    """
+    name = "NCCL_LAUNCH_ORDER_IMPLICIT"
+    if name not in os.environ and is_initialized():
+        warnings.warn(
+            f"torch.distributed may already have started NCCL: set {name}=1 when launching, "
+            "or concurrent collectives can deadlock",
+            stacklevel=1,
+        )
+    os.environ.setdefault(name, "1")

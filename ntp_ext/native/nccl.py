@@ -35,7 +35,7 @@ class NcclGroup:
     ) -> None:
         self._rank = rank
         self._device = device
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with self._on_device():
             self._core = core.NcclCommunicator(nccl.library, id_, rank, size, timeout)
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
@@ -68,7 +68,13 @@ class NcclGroup:
 
     @staticmethod
     def abort(groups: Sequence[NcclGroup]) -> None:
-        core.NcclCommunicator.abort([group._core for group in groups])
+        if groups:
+            with groups[0]._on_device():
+                core.NcclCommunicator.abort([group._core for group in groups])
+
+    def _on_device(self) -> torch.cuda.device:
+        """NCCL works on the calling thread's device, which in a new thread is GPU 0."""
+        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _addresses(self, part: Tensor, whole: Tensor, counts: Sequence[int]) -> tuple[int, int]:
         if part.dtype != whole.dtype:

@@ -4,6 +4,7 @@ from ntp_ext.plan.axis import Axis, Heads
 from ntp_ext.plan.batch import split_batch
 from ntp_ext.plan.cohorts import Grouping, choose_grouping, traffic_floor
 from ntp_ext.plan.layout import Layout
+from ntp_ext.plan.rounds import schedule_rounds
 from ntp_ext.plan.sync import SyncPlan, fill_buckets, plan_sync
 from ntp_ext.plan.tensor import TensorSpec
 
@@ -17,6 +18,7 @@ __all__ = [
     "choose_grouping",
     "fill_buckets",
     "plan_sync",
+    "schedule_rounds",
     "split_batch",
     "traffic_floor",
 ]

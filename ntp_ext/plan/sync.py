@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from ntp_ext.plan.cohorts import WHOLE, Grouping, Share
@@ -25,23 +24,18 @@ CUT_ALIGNMENT = 8  # elements: keeps messages on 16-byte boundaries in fp32 and 
 TENSOR_ALIGNMENT = 64  # elements: optimizer kernels take their fast path on aligned gradients
 SMALL_LANE = 1 / 64  # of a chunk: a shorter lane travels whole, as slices of it would be tiny
 
-Transfer = tuple[int, int, int]  # peer rank, offset in the slot, elements
-Move = tuple[int, int, int]  # offset in the slot, offset in the bucket, elements
+Transfer = tuple[int, int, int]  # peer rank, offset, elements
+Move = tuple[int, int, int]  # to, from, elements
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True, eq=False)  # by identity: chunks that are alike share their stages
+class Stage:
     """What a rank does for one chunk in one round. Transfers with one peer match in order."""
 
     sends: Sequence[Transfer] = ()
     receives: Sequence[Transfer] = ()
     adds: bool = False  # what arrives is added to the slot; otherwise it overwrites
     all_reduce: int = 0  # leading elements of the slot to all-reduce over the hub
-
-    @property
-    def inbox_offsets(self) -> list[int]:
-        """Where each receive waits to be added, and lastly the room that they all need."""
-        counts = (_round_up(count, CUT_ALIGNMENT) for _, _, count in self.receives if self.adds)
-        return list(accumulate(counts, initial=0))
 
 
 class Route(NamedTuple):
@@ -53,6 +47,8 @@ class Route(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """`moves` pack it from the bucket into a slot."""
+
     moves: list[Move]
     route: Route
 

@@ -19,6 +19,7 @@ from ntp_ext.runtime.textfile import read_text
 Tokens = NDArray[np.int32]
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+WIDTH_STEP = 64  # batches come in few widths, as cuDNN plans its attention anew for each
 PIECE = 1 << 20  # characters tokenized at a time: a tokenizer needs many times its input's memory
 
 
@@ -45,20 +46,17 @@ class Samples:
                 else np.random.default_rng([seed, lap]).permutation(len(self))
             )
         )
+        longest = int(np.diff(self.starts).max())
         while True:
             spans = [slice(*self.starts[index : index + 2]) for index in islice(order, size)]
+            needed = max(span.stop - span.start for span in spans)
+            width = min(-(-needed // WIDTH_STEP) * WIDTH_STEP, longest)
             # Padding on the right needs no mask, as no real token attends to it.
-            yield {
-                "input_ids": _pad([self.tokens[span] for span in spans], 0),
-                "labels": _pad([self.labels[span] for span in spans], IGNORED),
-            }
-
-
-def _pad(rows: list[Tokens], value: int) -> torch.Tensor:
-    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(padded)
+            tokens, labels = np.zeros((size, width), np.int64), np.full((size, width), IGNORED)
+            for row, span in enumerate(spans):
+                tokens[row, : span.stop - span.start] = self.tokens[span]
+                labels[row, : span.stop - span.start] = self.labels[span]
+            yield {"input_ids": torch.from_numpy(tokens), "labels": torch.from_numpy(labels)}
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class SampleReader:
 
     def from_text(self, text: str, source: str) -> Samples:
         """One stream of tokens, cut into samples."""
-        text = text.rstrip() + "\n"
+        text = text.lstrip("\n").rstrip() + "\n"
         if text.isspace():
             raise ValueError(f"{source} has no text")
         pieces, start = [], 0

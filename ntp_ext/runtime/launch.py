@@ -40,7 +40,12 @@ def fork_server(modules: Sequence[str]) -> Iterator[None]:
     None of them may touch CUDA, which does not survive a fork.
     """
     multiprocessing.set_forkserver_preload(list(modules))
+    # The server must import from where this process does, and not from the current folder.
+    environment = os.environ.copy()
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
     forkserver.ensure_running()
+    os.environ.clear()
+    os.environ.update(environment)
     try:
         yield
     finally:

@@ -1,0 +1,63 @@
+"""Ending NCCL operations that will never finish.
+
+A queued collective has no timeout of its own, and the host may be blocked behind it anywhere in
+torch. Only an abort from another thread gets it going again.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+POLL_SECONDS = 0.1
+
+
+class Watchdog:
+    """Calls `abort` if `check` raises, if an operation is overdue, or when Python exits.
+
+    `abort` must call `stop`.
+
+    Attributes:
+        failure: Why it aborted.
+    """
+
+    def __init__(
+        self, check: Callable[[], None], abort: Callable[[], None], timeout: float
+    ) -> None:
+        self.failure: Exception | None = None
+        self._check = check
+        self._abort = abort
+        self._timeout = timeout
+        self._operations: deque[tuple[float, Callable[[], bool]]] = deque()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._patrol, name="ntp-watchdog", daemon=True)
+        self._thread.start()
+        # Left to their destructors, communicators would abort one by one, which can hang.
+        atexit.register(abort)
+
+    def watch(self, is_done: Callable[[], bool]) -> None:
+        self._operations.append((time.monotonic() + self._timeout, is_done))
+
+    def stop(self) -> None:
+        atexit.unregister(self._abort)
+        self._stopped.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _patrol(self) -> None:
+        try:
+            while not self._stopped.wait(POLL_SECONDS):
+                self._check()
+                while self._operations and self._operations[0][1]():
+                    self._operations.popleft()
+                if self._operations and time.monotonic() > self._operations[0][0]:
+                    raise TimeoutError(f"a collective took over {self._timeout:g} s")
+        except (RuntimeError, TimeoutError) as failure:
+            if not self._stopped.is_set():
+                self.failure = failure
+                logging.getLogger("ntp_ext").error("aborting the job: %s", failure)
+                self._abort()

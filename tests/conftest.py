@@ -1,0 +1,59 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from ntp_ext.runtime.launch import fork_server
+
+pytest.register_assert_rewrite("command", "oracle", "ranks")
+
+from ranks import Ranks  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    # Importing transformers may touch CUDA, which a process must not do before it forks.
+    modules = ["torch", "pytest"]
+    with fork_server(modules if torch.cuda.is_available() else [*modules, "oracle"]):
+        yield
+
+
+@pytest.fixture(scope="session")
+def host_nccl(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nccl") / "libhost_nccl.so"
+    source = ROOT / "tests/native/host_nccl.cpp"
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-I", ROOT / "csrc"]
+    subprocess.run(["c++", *flags, source, "-o", library], check=True)
+    return str(library)
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def ranks(preloaded):
+    """Runs a function on real processes, over gloo."""
+    return Ranks()
+
+
+@pytest.fixture(params=["gloo", "host-nccl", ON_GPU])
+def ranks_on_each_backend(request, preloaded):
+    """Likewise, and over our NCCL code on host memory, and over NCCL itself on a GPU."""
+    if request.param == "host-nccl":
+        return Ranks(nccl_path=request.getfixturevalue("host_nccl"))
+    return Ranks(device="cuda" if request.param == "cuda" else "cpu")

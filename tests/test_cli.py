@@ -1,0 +1,235 @@
+"""`ntp-ext`, from the outside."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from command import NTP_EXT, events, run, start, torchrun, wait_until
+from oracle import IGNORED, assert_same_update, batches, tiny_model, train_whole
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ntp_ext.cli import demo
+from ntp_ext.cli.inputs import load_model
+from ntp_ext.cli.train import train
+
+SHAPE = {"family": "qwen2", "q": 6, "tie_word_embeddings": True}
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def ragged_batches():
+    data = batches()
+    for batch in data:
+        for sample, labels in enumerate(batch["labels"]):
+            labels[9 - sample % 3 :] = IGNORED
+    return data
+
+
+@pytest.fixture
+def flags(tmp_path):
+    """A model and rows of different lengths on disk, and the flags to train on them."""
+    tiny_model(**SHAPE).save_pretrained(tmp_path / "start")
+    rows = [
+        {name: tensor[sample, : 9 - sample % 3].tolist() for name, tensor in batch.items()}
+        for batch in ragged_batches()
+        for sample in range(7)
+    ]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    paths = [
+        "--model",
+        tmp_path / "start",
+        "--data",
+        tmp_path / "data.jsonl",
+        "--out",
+        tmp_path / "out",
+    ]
+    rest = "--global-batch 7 --no-shuffle --optimizer sgd --lr 0.1 --max-grad-norm 0.5 --dtype fp32"
+    return [*NTP_EXT, "train", *paths, *rest.split()]
+
+
+def assert_equals_one_process(out, tp):
+    model = tiny_model(**SHAPE)
+    figures = train_whole(model, ragged_batches())
+    (layout,), steps = events(out, "layout"), events(out, "step")
+    assert (layout["format"], layout["tp"], list(map(len, layout["pids"]))) == (1, tp, tp)
+    assert [step["step"] for step in steps] == [1, 2, 3]
+    assert [s[key] for s in steps for key in ("loss", "grad_norm")] == pytest.approx(figures, 1e-4)
+    exported = AutoModelForCausalLM.from_pretrained(out / "model").state_dict()
+    assert_same_update(exported, model.state_dict(), tiny_model(**SHAPE).state_dict())
+
+
+def test_training_equals_one_process(flags, tmp_path, device):
+    (tmp_path / "torch.py").write_text("raise SystemExit('imported from the current folder')")
+    command = ["-P", *flags, "--tp", "4,3", "--micro-batch", 2, "--device", device.type]
+    status, output = run(*command, cwd=tmp_path)
+    assert status == 0, output
+    assert_equals_one_process(tmp_path / "out", [4, 3])
+
+
+def test_under_torchrun_each_host_is_a_replica(flags, tmp_path):
+    outcomes = torchrun((2, flags), (1, flags))
+    assert [status for status, _ in outcomes] == [0, 0], outcomes
+    assert_equals_one_process(tmp_path / "out", [2, 1])
+
+
+def test_hosts_that_disagree_each_say_so_once(flags, tmp_path):
+    for status, output in torchrun((2, flags), (1, [*flags, "--lr", 0.2])):
+        assert status != 0
+        assert output.count("ranks disagree on --lr: rank 0 has 0.1, rank 2 has 0.2") == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_demo_learns_and_exports_its_tokenizer(tmp_path):
+    out = tmp_path / "[bold]run :smile:"
+    status, output = run(*NTP_EXT, "train", "--steps", 30, "--out", out)
+    assert status == 0, output
+    assert "tokens/s" in output
+    assert str(out) in output
+    assert events(out, "layout")[0]["tp"] == [4, 3]
+    losses = [step["loss"] for step in events(out, "step")]
+    assert losses[-1] < losses[0] - 2
+    tokens = AutoTokenizer.from_pretrained(out / "model")(
+        "the value of the name", return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(out / "model")
+    assert model(**tokens, labels=tokens["input_ids"]).loss < losses[0] - 2
+
+
+def test_non_finite_steps_are_logged_as_strict_json(flags, tmp_path):
+    status, output = run(*flags, "--tp", "2,1", "--lr", 1e38)
+    assert status == 0, output
+    assert "step 2 skipped: non-finite gradient" in output
+    step = events(tmp_path / "out", "step")[1]
+    assert (step["skipped"], step["grad_norm"]) == ("non-finite gradient", None)
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [("rank", signal.SIGKILL), ("command", signal.SIGTERM), ("command", signal.SIGKILL)],
+)
+def test_a_signal_ends_every_process(flags, tmp_path, victim, number):
+    with start(*flags, "--tp", "2,1", "--steps", 10**6) as running:
+        wait_until(lambda: events(tmp_path / "out", "step"), 120, "no step was logged")
+        pid = events(tmp_path / "out", "layout")[0]["pids"][1][0]
+        assert pid in [process.pid for process in running.family()]
+        os.kill(pid if victim == "rank" else running.process.pid, number)
+        status, output = running.finish(linger=30 * (victim == "command"))
+    assert status != 0
+    assert (f"rank 2 (pid {pid}) was killed" in output) == (victim == "rank")
+
+
+def test_ranks_refuse_damaged_weights_once(flags, tmp_path):
+    weights = tmp_path / "start/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    status, output = run(*flags, "--tp", "2,1", "--device", "cpu")
+    assert status == 2
+    assert output.startswith("error: cannot load the weights")
+    assert output.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), r"lacks the parameter model\.norm"),
+        (lambda weights: weights.update({"model.gate": torch.ones(1)}), r"sharding: model\.gate"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(1)}), "another shape"),
+    ],
+)
+def test_weights_that_do_not_fit_their_config_are_refused(tmp_path, change, message):
+    model, file = tiny_model(), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(weights)
+    save_file(weights, file)
+    with pytest.raises(ValueError, match=message):
+        load_model(str(tmp_path), model.config)
+
+
+def other_family(folder):
+    (folder / "start/config.json").write_text('{"model_type": "mamba"}')
+
+
+def stray_token(folder):
+    with (folder / "data.jsonl").open("a") as file:
+        file.write('{"input_ids": [1, 23]}\n')
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (other_family, "no known sharding for the model family 'mamba'"),
+        (stray_token, "data.jsonl, line 22: token 23 is outside the vocabulary of 23"),
+        (lambda folder: (folder / "data.jsonl").unlink(), "data.jsonl: No such file"),
+        (lambda folder: shutil.rmtree(folder / "start"), "start does not exist"),
+    ],
+)
+def test_bad_files_are_refused_in_one_line(flags, tmp_path, spoil, message):
+    spoil(tmp_path)
+    status, output = run(*flags)
+    assert (status, output.count("\n")) == (2, 1), output
+    assert message in output
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp": "4,x"}, "malformed layout '4,x'"),
+        ({"tp": ""}, "malformed layout ''"),
+        ({"tp": "1000,1000"}, "one host takes at most"),
+        ({"steps": 0}, "--steps"),
+        ({"seq_len": 1}, "--seq-len"),
+        ({"global_batch": 10**12}, "--global-batch"),
+        ({"lr": float("nan")}, "--lr"),
+        ({"optimizer": "adafactor"}, "--optimizer must be adamw or sgd"),
+        ({"dtype": "fp16"}, "--dtype"),
+        ({"device": "tpu"}, "the device must be"),
+        ({"out": Path("earlier")}, "already holds a run's metrics.jsonl"),
+        ({"out": Path("earlier/metrics.jsonl/x")}, "not a writable folder"),
+    ],
+    ids=str,
+)
+def test_bad_flags_are_refused_before_any_rank_starts(
+    tmp_path, monkeypatch, capsys, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    Path("earlier").mkdir()
+    Path("earlier/metrics.jsonl").write_text("kept")
+    with pytest.raises(typer.Exit) as stop:
+        train(**options)
+    assert stop.value.exit_code == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]
+
+
+def test_doctor_reports_the_build_and_the_machine(device):
+    status, output = run(*NTP_EXT, "doctor")
+    assert status == 0, output
+    assert torch.__version__ in output
+    assert ("CUDA kernels and NCCL" in output) == torch.cuda.is_available()
+
+
+def test_the_example_with_its_own_loop_learns():
+    ((status, output),) = torchrun((3, [EXAMPLES / "own_model.py", "2,1"]))
+    assert status == 0, output
+    losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_fine_tuning_example_saves_a_model(tmp_path):
+    config, tokenizer = demo.config(), demo.tokenizer()
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+    (tmp_path / "text").write_text(demo.text()[:4000])
+    arguments = ["2,1", tmp_path / "start", tmp_path / "text", tmp_path / "end"]
+    ((status, output),) = torchrun((3, [EXAMPLES / "fine_tune.py", *arguments]))
+    assert status == 0, output
+    before, after = (AutoModelForCausalLM.from_pretrained(tmp_path / n) for n in ("start", "end"))
+    tokens = tokenizer(demo.text()[:200], return_tensors="pt")["input_ids"]
+    assert after(tokens, labels=tokens).loss < before(tokens, labels=tokens).loss

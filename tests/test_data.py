@@ -1,0 +1,148 @@
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from ntp_ext.cli import demo
+from ntp_ext.runtime import data, textfile
+from ntp_ext.runtime.data import SampleReader
+
+TEXT = "Naïve café.\n\n  Zoë’s 第二 line\u2028goes on.\n"  # noqa: RUF001
+ROWS = (
+    '{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}\n'
+    '{"text": "é\u2028\\r\\n", "id": 1}\n'
+    '{"input_ids": [0, 8, 9], "attention_mask": [0, 1, 1]}\n'
+)
+SAVED_AS = {
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "no last newline": lambda text: text[:-1].encode(),
+    "blank lines around": lambda text: f"\n\n{text}\n \n".encode(),
+    "joined files": lambda text: text.replace("\n", "\n\ufeff", 1).encode(),
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return demo.tokenizer()
+
+
+@pytest.fixture
+def read(tmp_path, tokenizer):
+    def read(content, name="data.jsonl", length=8, vocabulary=257, tokenizer=tokenizer):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return SampleReader(tokenizer, vocabulary, length).read(path)
+
+    return read
+
+
+def rows(samples, field="tokens"):
+    return [row.tolist() for row in np.split(getattr(samples, field), samples.starts[1:])[:-1]]
+
+
+def test_text_is_one_stream_cut_to_length(read, tokenizer):
+    samples = read(TEXT, "a.txt", length=9)
+    assert tokenizer.decode(samples.tokens) == TEXT
+    assert list(map(len, rows(samples))) == [9] * 5 + [4]
+    assert rows(samples, "labels") == rows(samples)
+
+
+def test_a_long_text_loses_nothing_between_pieces(read, tokenizer, monkeypatch):
+    monkeypatch.setattr(data, "PIECE", 7)
+    assert tokenizer.decode(read(TEXT * 3, "a.txt").tokens) == TEXT * 3
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.JSON", "rows.txt"])
+def test_each_row_is_a_sample(read, tokenizer, name):
+    samples, text = read(ROWS, name), [*tokenizer("é\u2028\r\n")["input_ids"], 256]
+    assert rows(samples) == [[5, 6, 7], text, [8, 9]]
+    assert rows(samples, "labels") == [[-100, 6, 7], text, [8, 9]]
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+@pytest.mark.parametrize(
+    ("content", "name"), [(TEXT, "a.txt"), (ROWS, "a.jsonl")], ids=["text", "rows"]
+)
+def test_files_as_people_save_them_read_like_clean_ones(read, saved, content, name):
+    assert rows(read(SAVED_AS[saved](content), name)) == rows(read(content, name))
+
+
+def test_long_rows_are_cut_and_counted(read):
+    samples = read(ROWS, length=2)
+    assert (samples.cut, rows(samples)[0]) == (2, [5, 6])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"input_ids": [1, 257]}', "token 257 is outside the vocabulary of 257"),
+        ('{"input_ids": [1, 1, 1, 1, 1, 1, 1, 1, 1, -100]}', "token -100 is outside"),
+        ('{"input_ids": [1, 2], "labels": [1, -1]}', "token -1 is outside"),
+        ('{"input_ids": [1, 99999999999999999999]}', "token 99999999999999999999 is outside"),
+        ('{"input_ids": [1, 2], "labels": [1]}', '1 "labels" for 2 "input_ids"'),
+        ('{"input_ids": [1, 2.5]}', '"input_ids" must be a list of integers'),
+        ('{"input_ids": [1, true]}', '"input_ids" must be a list of integers'),
+        ('{"input_ids": "1 2"}', '"input_ids" must be a list of integers'),
+        ('{"input_ids": []}', "the sample has no tokens"),
+        ('{"text": null}', 'expected "input_ids" or a string "text"'),
+        ('{"prompt": "a"}', r"expected .* found \['prompt'\]"),
+        ('{"text": "\\ud800"}', "the text has half of a surrogate pair"),
+        ('{"input_ids": [1, 2', "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ("[1, 2]", "expected one JSON object"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b"\x00\x01", "a NUL character"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_row_is_refused_by_file_line_and_cause(read, line, cause):
+    line = line if isinstance(line, bytes) else line.encode()
+    with pytest.raises(ValueError, match=rf"data\.jsonl, line 3: {cause}"):
+        read(b'{"input_ids": [1, 2]}\r\n\r\n' + line)
+
+
+def test_a_token_of_text_outside_the_vocabulary_names_its_line(read):
+    with pytest.raises(ValueError, match=r"a\.txt, line 3: token 256 is outside"):
+        read("one\ntwo\nthree<|end|>\nfour\n", "a.txt", vocabulary=256)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "options", "cause"),
+    [
+        (" \n", "a.txt", {}, "has no text"),
+        ("\n", "a.jsonl", {}, "has no rows"),
+        ('{"input_ids": [1, 2], "labels": [1, -100]}', "a.jsonl", {}, "no token to predict"),
+        ("words", "a.txt", {"tokenizer": None}, "the model has no tokenizer"),
+    ],
+)
+def test_files_with_nothing_to_learn_are_refused(read, content, name, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(content, name, **options)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(100 * textfile.MAX_BYTES)
+    with pytest.raises(ValueError, match="over the limit of 1 GiB"):
+        textfile.read_text(tmp_path / "huge")
+
+
+def test_batches_pad_wrap_and_shuffle_by_seed(read):
+    samples = read("".join(json.dumps({"input_ids": [i] * (2 + i % 2)}) + "\n" for i in range(9)))
+
+    def order(seed):
+        return [
+            i for b in islice(samples.batches(6, seed), 3) for i in b["input_ids"][:, 0].tolist()
+        ]
+
+    assert order(None) == [*range(9), *range(9)]
+    assert order(1) == order(1) != order(2)
+    assert order(1)[:9] != order(1)[9:]
+    assert sorted(order(1)[:9]) == sorted(order(1)[9:]) == [*range(9)]
+    assert next(samples.batches(2, None))["labels"].tolist() == [[0, 0, -100], [1, 1, 1]]

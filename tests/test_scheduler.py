@@ -1,0 +1,281 @@
+"""The scheduler in a user's own loop. The functions without `test_` run on the ranks."""
+
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+from oracle import batches, tiny_model
+from torch import nn
+
+import ntp_ext
+from ntp_ext import ColumnParallelLinear, ReshardScheduler, RowParallelLinear
+from ntp_ext.comm import Communicator, Refusal
+from ntp_ext.layers import mark_partial
+
+
+def mlps(job, count, hidden=8, ffn=24):
+    pairs = [
+        nn.Sequential(ColumnParallelLinear(hidden, ffn, job), RowParallelLinear(ffn, hidden, job))
+        for _ in range(count)
+    ]
+    return nn.Sequential(*pairs)
+
+
+def three_four_five(job, max_norm, scale):
+    """A sharded gradient of norm 3 and a replicated one of norm 4, each replica giving its part."""
+    model = nn.Sequential(ColumnParallelLinear(1, 9, job, bias=False), nn.LayerNorm(4, bias=False))
+    scheduler = ReshardScheduler(model.to(job.device), job)
+    loss = model[0].weight.sum() + 2 * model[1].weight.sum()
+    (scale * loss / len(job.layout.degrees)).backward()
+    norm = scheduler.finish(max_grad_norm=max_norm).grad_norm
+    return norm, model[0].weight.grad.unique().item(), model[1].weight.grad.unique().item()
+
+
+def test_the_norm_counts_sharded_and_replicated_elements_once(ranks_on_each_backend):
+    expected = pytest.approx((5, 0.2, 0.4), rel=1e-6)
+    assert ranks_on_each_backend("4,3", three_four_five, 1.0, 1) == [expected] * 7
+
+
+def test_a_small_gradient_is_not_scaled_up(ranks):
+    assert ranks("2", three_four_five, 6.0, 1) == [(5, 1, 2)] * 2
+
+
+def clip_and_measure(job):
+    """Returns the norm before and after, and the largest allocation that `finish` made."""
+    model = nn.Sequential(ColumnParallelLinear(1000, 1000, job, bias=False), nn.LayerNorm(4))
+    scheduler = ReshardScheduler(model, job, bucket_bytes=1 << 16)
+    (model[0].weight.sum() / 100 + 0 * model[1].weight.sum()).backward()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        before = scheduler.finish(max_grad_norm=1.0).grad_norm
+    after = job.tp.all_reduce(model[0].weight.grad.double().square().sum()).sqrt().item()
+    return before, after, max(event.cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.parametrize("tp", ["2", "3"])
+def test_one_call_clips_sharded_and_plain_modules_in_place(ranks, tp):
+    for before, after, allocated in ranks(tp, clip_and_measure):
+        assert (before, after) == pytest.approx((10, 1), rel=1e-6)
+        assert 0 < allocated < 1000
+
+
+def record_backward(job):
+    """Backward's last op holds on until a transfer has been recorded, or gives up after 30 s."""
+    model, events, sent = mlps(job, 4), [], threading.Event()
+    scheduler = ReshardScheduler(model, job, bucket_bytes=256)
+    exchange = Communicator.exchange
+
+    def recording(group, sends, receives):
+        exchange(group, sends, receives)
+        if any(peer not in job.layout.ranks(job.replica) for peer, _ in sends):
+            events.append("transfer")
+            sent.set()
+
+    inputs = torch.ones(2, 8, device=job.device, requires_grad=True)
+    inputs.register_hook(lambda _: (sent.wait(30), events.append("backward ends"))[1])
+    with mock.patch.object(Communicator, "exchange", recording):
+        model(inputs).sum().backward()
+        scheduler.finish()
+    return events
+
+
+def test_transfers_start_before_backward_ends(ranks_on_each_backend):
+    for events in ranks_on_each_backend("3,2", record_backward):
+        assert events[0] == "transfer"
+        assert "backward ends" in events
+
+
+def count_rounds(job):
+    model, counts = mlps(job, 2), []
+    scheduler = ReshardScheduler(model, job, bucket_bytes=256)
+    for micro_batches in 1, 3:
+        with mock.patch.object(Communicator, "exchange", autospec=True) as exchange:
+            exchange.side_effect = lambda group, *messages: group._exchange(*messages)
+            with scheduler.no_sync():
+                for _ in range(micro_batches - 1):
+                    model(torch.ones(1, 8)).sum().backward()
+            model(torch.ones(1, 8)).sum().backward()
+            norm = scheduler.finish().grad_norm
+        counts.append((exchange.call_count, round(norm / micro_batches, 3)))
+        model.zero_grad(set_to_none=False)
+    return counts
+
+
+def test_accumulation_syncs_once(ranks):
+    for single, accumulated in ranks("2,1", count_rounds):
+        assert single == accumulated
+        assert single[0] > 0
+
+
+def launch_order(job):
+    """What a GPU would be asked to do, in order, by a model with fewer heads than ranks."""
+    model = ntp_ext.parallelize(tiny_model("qwen3", q=2, kv=1, ffn=3, vocab=3, layers=3), job)
+    scheduler, events = ReshardScheduler(model, job, bucket_bytes=16), []
+    stream, tp = scheduler._pipeline._stream, job.tp
+    submit, all_reduce = stream.submit, tp.all_reduce
+    stream.submit = lambda task: (events.append(task.args[0]), submit(task))
+    tp.all_reduce = lambda *arguments: (events.append("all-reduce"), all_reduce(*arguments))[1]
+    model(**batches(vocab=3)[0]).loss.backward()
+    scheduler.finish()
+    return events
+
+
+def test_ranks_with_empty_shards_launch_in_the_same_order(ranks):
+    first, *others = ranks("5", launch_order)
+    assert sum(isinstance(event, range) for event in first) > 6
+    assert others == [first] * 4
+
+
+def opposite_orders(job):
+    """Replicas fire their hooks in opposite orders, and one is late."""
+    model = nn.ParameterList([torch.zeros(5) for _ in range(6)]).to(job.device)
+    scheduler = ReshardScheduler(model, job, bucket_bytes=8)
+    time.sleep(0.2 * job.replica)
+    order = list(enumerate(model))[:: -1 if job.replica else 1]
+    sum(index * parameter.sum() for index, parameter in order).backward()
+    scheduler.finish()
+    return [parameter.grad.unique().item() for parameter in model]
+
+
+def test_hooks_may_fire_in_any_order(ranks_on_each_backend):
+    assert ranks_on_each_backend("2,1", opposite_orders) == [[0, 2, 4, 6, 8, 10]] * 3
+
+
+def sometimes_used(job):
+    names = "always", "frozen", "never", "first_replica", "first_step"
+    model = nn.ParameterDict({name: torch.zeros(3) for name in names})
+    model["frozen"].requires_grad_(False)
+    scheduler, seen = ReshardScheduler(model, job, bucket_bytes=8), []
+    for step in range(2):
+        used = ["always", "frozen"] + ["first_replica"] * (job.replica == 0)
+        sum(model[name].sum() for name in used + ["first_step"] * (step == 0)).backward()
+        scheduler.finish()
+        seen.append([None if model[n].grad is None else model[n].grad[0].item() for n in names])
+        model.zero_grad()
+    return seen
+
+
+def test_parameters_without_a_gradient_keep_none(ranks):
+    assert ranks("2,1", sometimes_used) == [[[2, None, None, 1, 2], [2, None, None, 1, None]]] * 3
+
+
+def mixed_precision(job):
+    model = nn.ParameterList([torch.zeros(5), torch.zeros(5).bfloat16(), torch.zeros(())])
+    scheduler = ReshardScheduler(model, job)
+    sum(parameter.sum() * (job.replica + 1) for parameter in model).backward()
+    norm = scheduler.finish().grad_norm
+    return [(p.grad.dtype, p.grad.unique().item()) for p in model], norm**2
+
+
+def test_parameters_may_have_different_dtypes(ranks):
+    expected = [(torch.float32, 3), (torch.bfloat16, 3), (torch.float32, 3)], pytest.approx(99)
+    assert ranks("2,1", mixed_precision) == [expected] * 3
+
+
+def scratch_in_buckets(job):
+    models = mlps(job, 4, 64, 256), mlps(job, 40, 64, 256), mlps(job, 1, 640, 2560)
+    return [
+        ReshardScheduler(m, job, bucket_bytes=1 << 16).scratch_bytes / (1 << 16) for m in models
+    ]
+
+
+def test_scratch_does_not_grow_with_the_model(ranks):
+    assert max(map(max, ranks("4,3", scratch_in_buckets))) < 3
+
+
+def per_shard_scale(job, marked):
+    scale = nn.PReLU()
+    model = mlps(job, 1)
+    model[0].insert(1, mark_partial(scale) if marked else scale)
+    scheduler = ReshardScheduler(model, job)
+    model(torch.randn(4, 8)).square().sum().backward()
+    scheduler.finish()
+    return scale.weight.grad.item()
+
+
+def test_a_plain_module_among_shards_must_be_marked(ranks):
+    assert ranks("3", per_shard_scale, True) == pytest.approx(
+        ranks("1", per_shard_scale, False) * 3
+    )
+    with pytest.raises(Refusal, match=r"0\.1\.weight is replicated.*mark_partial"):
+        ranks("3,1", per_shard_scale, False)
+
+
+def nudged(job, name, rank):
+    model = ntp_ext.parallelize(tiny_model(), job)
+    if job.rank == rank:
+        model.get_parameter(name).data.view(-1)[0] += 1e-3
+    ReshardScheduler(model, job)
+
+
+@pytest.mark.parametrize(
+    ("tp", "name", "rank"),
+    [
+        ("2,3", "model.layers.1.mlp.up_proj.weight", 3),
+        ("4", "model.layers.0.self_attn.k_proj.weight", 1),
+        ("2", "model.norm.weight", 1),
+    ],
+)
+def test_copies_that_start_out_different_are_refused(ranks, tp, name, rank):
+    with pytest.raises(Refusal, match=f"different values of {name}"):
+        ranks(tp, nudged, name, rank)
+
+
+def unlike_models(job):
+    ReshardScheduler(mlps(job, 1, ffn=24 + job.replica), job)
+
+
+def test_ranks_with_different_models_are_refused(ranks):
+    with pytest.raises(Refusal, match=r"ranks disagree on 0\.0\.weight"):
+        ranks("2,1", unlike_models)
+
+
+@pytest.fixture
+def alone():
+    job = ntp_ext.init(device="cpu")
+    return job, mlps(job, 1)
+
+
+def test_a_second_backward_outside_no_sync_is_an_error(alone):
+    job, model = alone
+    ReshardScheduler(model, job)
+    model(torch.ones(8)).sum().backward()
+    with pytest.raises(RuntimeError, match="second gradient"):
+        model(torch.ones(8)).sum().backward()
+
+
+def test_unfreezing_needs_a_new_scheduler_which_takes_over(alone):
+    job, model = alone
+    model[0][0].requires_grad_(False)
+    old = ReshardScheduler(model, job)
+    model.requires_grad_(True)
+    with pytest.raises(RuntimeError, match="was unfrozen"):
+        old.finish()
+    new = ReshardScheduler(model, job)
+    model(torch.ones(8)).sum().backward()
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert new.finish().grad_norm == pytest.approx(norm.item())
+    with pytest.raises(RuntimeError, match="took over"):
+        old.finish()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.double(), "only float32 and bfloat16"),
+        (lambda model: model.requires_grad_(False), "no trainable parameter"),
+        (lambda model: model.append(nn.Linear(1, 1, device="meta")), "is on meta"),
+        (lambda model: nn.utils.parametrizations.weight_norm(model[0][0]), "no longer a plain"),
+        (lambda model: setattr(model[0][1], "weight", model[0][0].weight), "not sharded alike"),
+        (
+            lambda model: model.register_parameter("t", nn.Parameter(torch.ones(2, 3).T)),
+            "contiguous",
+        ),
+    ],
+)
+def test_parameters_that_cannot_be_synced_are_refused(alone, spoil, message):
+    job, model = alone
+    spoil(model)
+    with pytest.raises(ValueError, match=message):
+        ReshardScheduler(model, job)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache
 
 from ntp_ext.plan.axis import Axis
 from ntp_ext.plan.tensor import TensorSpec
@@ -17,7 +18,8 @@ from ntp_ext.plan.tensor import TensorSpec
 REPLICATED_BLOCK = 1 << 14  # elements of a replicated tensor that share a primary
 
 
-class Lane(NamedTuple):
+@dataclass(frozen=True, eq=False)  # by identity, which is quick: a finder makes each lane once
+class Lane:
     """Shards that are the primary and the holders, for each distinct degree of the layout."""
 
     primaries: tuple[int, ...]
@@ -32,6 +34,7 @@ class LaneFinder:
         self._degrees = degrees
         self._degree = degree
         self._shard = shard
+        self._lane = cache(Lane)
         self._found: dict[tuple[Axis, int, bool, bool], list[tuple[Lane, int]]] = {}
 
     def runs(self, spec: TensorSpec, index: int) -> list[tuple[Lane, int]]:
@@ -69,7 +72,7 @@ class LaneFinder:
                 holders = tuple(_shards_with(readers, row) for row in marks)
             else:
                 holders = tuple((shard,) for shard in primaries)
-            yield Lane(primaries, holders, partial), stop - position
+            yield self._lane(primaries, holders, partial), stop - position
             position = stop
 
 

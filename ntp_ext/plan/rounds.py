@@ -48,20 +48,21 @@ def schedule_rounds(plan: SyncPlan) -> Schedule:
     routes = plan.routes
     depth, slot_numel = len(routes[0].stages), max(route.numel for route in routes)
     slots = [index % depth * slot_numel for index in range(len(routes))]
-    in_flight = [
-        tuple(
-            (routes[index].stages[now - index], slots[index])
-            for index in range(max(now - depth + 1, 0), min(now + 1, len(routes)))
-        )
-        for now in range(len(routes) + depth - 1)
-    ]
-    distinct = {stage for route in routes for stage in route.stages}
     pieces = {
-        stage: (_rows(stage.sends, 0), _rows(stage.receives, stage.adds)) for stage in distinct
+        stage: (_rows(stage.sends, 0), _rows(stage.receives, stage.adds))
+        for stage in {stage for route in routes for stage in route.stages}
     }
-    merged = {stages: _merge(stages, pieces) for stages in dict.fromkeys(in_flight)}
+    merged: dict[object, Round] = {}
+    rounds = []
+    names = [id(route) for route in routes]
+    for now in range(len(routes) + depth - 1):
+        chunks = range(max(now - depth + 1, 0), min(now + 1, len(routes)))
+        key = now - chunks.start, now % depth, *names[chunks.start : chunks.stop]
+        if key not in merged:
+            merged[key] = _merge([(routes[i].stages[now - i], slots[i]) for i in chunks], pieces)
+        rounds.append(merged[key])
     return Schedule(
-        rounds=[merged[stages] for stages in in_flight],
+        rounds=rounds,
         depth=depth,
         slots=slots,
         slots_numel=max(slots) + slot_numel,
@@ -96,9 +97,10 @@ def _lay_out(pieces: Rows) -> tuple[list[Transfer], Rows]:
 
     Peers in order of rank fix the order of sums.
     """
-    peers, offsets, counts, adds = pieces[np.argsort(pieces[:, 0], kind="stable")].T
-    edges = np.append(0, np.cumsum(-(-counts // CUT_ALIGNMENT) * CUT_ALIGNMENT))
-    firsts = np.flatnonzero(np.diff(peers, prepend=-1))
-    lengths = np.diff(edges[firsts], append=edges[-1])
-    messages = zip(peers[firsts].tolist(), edges[firsts].tolist(), lengths.tolist(), strict=True)
-    return list(messages), np.stack([offsets, edges[:-1], counts, adds], axis=1)
+    peers, offsets, counts, adds = pieces.take(np.argsort(pieces[:, 0], kind="stable"), axis=0).T
+    room = (counts + CUT_ALIGNMENT - 1) // CUT_ALIGNMENT * CUT_ALIGNMENT
+    places = room.cumsum() - room
+    names, firsts = np.unique(peers, return_index=True)
+    lengths = np.add.reduceat(room, firsts)
+    messages = zip(names.tolist(), places[firsts].tolist(), lengths.tolist(), strict=True)
+    return list(messages), np.array([offsets, places, counts, adds]).T

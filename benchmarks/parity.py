@@ -1,0 +1,57 @@
+"""How far `ntp-ext train` ends from plain transformers in one process, on real weights and text.
+
+python benchmarks/parity.py [MODEL [LAYOUT]]
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ntp_ext.cli import demo
+
+STEPS, BATCH, LENGTH, LR = 3, 7, 64, 0.05
+
+
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tp: str = "4,3") -> None:
+    text = demo.text()[:20_000]
+    flags = f"--steps {STEPS} --global-batch {BATCH} --seq-len {LENGTH} --lr {LR} --tp {tp}"
+    flags += " --optimizer sgd --max-grad-norm 1 --dtype fp32 --no-shuffle"
+    with TemporaryDirectory() as folder:
+        data, out = Path(folder, "text.txt"), Path(folder, "run")
+        data.write_text(text, "utf-8")
+        command = [sys.executable, "-m", "ntp_ext", "train", "--model", name, *flags.split()]
+        subprocess.run([*command, "--data", data, "--out", out], check=True)
+        logged = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))[1:]
+        sharded = AutoModelForCausalLM.from_pretrained(out / "model").state_dict()
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text)["input_ids"])
+    for batch, ours in zip(
+        tokens[: STEPS * BATCH * LENGTH].view(STEPS, BATCH, -1), logged, strict=True
+    ):
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(
+            f"step {ours['step']}: loss {ours['loss']:.6f} against {loss.item():.6f}, "
+            f"gradient norm {ours['grad_norm']:.6f} against {norm.item():.6f}"
+        )
+    errors = {
+        key: ((sharded[key] - whole).norm() / (whole - start[key]).norm()).item()
+        for key, whole in model.state_dict().items()
+    }
+    worst = max(errors, key=errors.__getitem__)
+    print(f"largest error of a tensor's update: {errors[worst]:.1e} of it, in {worst}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

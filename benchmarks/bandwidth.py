@@ -1,6 +1,6 @@
 """The kernels' bandwidth beside torch's copy, on the GPU if there is one.
 
-python benchmarks/kernels.py
+python benchmarks/bandwidth.py
 """
 
 import statistics

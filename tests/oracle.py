@@ -75,13 +75,12 @@ def train_sharded(job, shape, data, optimizer, frozen=(), cohorts=None, sync=(),
     model = ntp_ext.parallelize(freeze(tiny_model(**shape), frozen), job)
     grouping = cohorts and Grouping(job.layout, *cohorts)
     sync = {"bucket_bytes": 2048, "grouping": grouping} | dict(sync)
-    scheduler = ntp_ext.ReshardScheduler(model, job, **sync)
     trainer = ntp_ext.Trainer(
         model,
         make_optimizer(optimizer, model),
         job,
         max_grad_norm=0.5,
-        scheduler=scheduler,
+        reshard=sync,
         **options,
     )
     results = [trainer.step(batch) for batch in data]

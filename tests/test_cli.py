@@ -101,10 +101,11 @@ def test_the_demo_learns_and_exports_its_tokenizer(tmp_path):
 
 
 def test_non_finite_steps_are_logged_as_strict_json(flags, tmp_path):
-    status, output = run(*flags, "--tp", "2,1", "--lr", 1e38)
+    status, output = run(*flags, "--tp", "2,1", "--lr", 1e18)
     assert status == 0, output
-    assert "step 2 skipped: non-finite gradient" in output
-    step = events(tmp_path / "out", "step")[1]
+    assert "step 3 skipped: non-finite gradient" in output
+    assert "may be ruined" in output
+    step = events(tmp_path / "out", "step")[2]
     assert (step["skipped"], step["grad_norm"]) == ("non-finite gradient", None)
 
 
@@ -155,6 +156,10 @@ def other_family(folder):
     (folder / "start/config.json").write_text('{"model_type": "mamba"}')
 
 
+def not_causal(folder):
+    (folder / "start/config.json").write_text('{"model_type": "llama", "is_causal": false}')
+
+
 def stray_token(folder):
     with (folder / "data.jsonl").open("a") as file:
         file.write('{"input_ids": [1, 23]}\n')
@@ -164,6 +169,7 @@ def stray_token(folder):
     ("spoil", "message"),
     [
         (other_family, "no known sharding for the model family 'mamba'"),
+        (not_causal, "has is_causal off"),
         (stray_token, "data.jsonl, line 22: token 23 is outside the vocabulary of 23"),
         (lambda folder: (folder / "data.jsonl").unlink(), "data.jsonl: No such file"),
         (lambda folder: shutil.rmtree(folder / "start"), "start does not exist"),

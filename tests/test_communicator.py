@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from ntp_ext.comm import Refusal, side_stream
+from ntp_ext.comm import CommunicationError, Refusal, side_stream
 from ntp_ext.comm.watchdog import Watchdog
 from ntp_ext.runtime.launch import RankFailure, launch
 
@@ -96,12 +96,12 @@ def abort_while_waiting(job, collective):
     job.world.all_reduce(tensor)
     if job.rank == 0:
         threading.Timer(0.3, job.abort).start()
-        with pytest.raises(RuntimeError):
+        with pytest.raises(CommunicationError):
             job.world.all_reduce(tensor) if collective else job.world.exchange([], [(1, tensor)])
             job.wait()
         with pytest.raises(RuntimeError, match="aborted"):
             job.world.all_reduce(tensor)
-    job.assembly.barrier()
+    job.assembly.barrier("test")
     job.abort()
     return True
 
@@ -147,7 +147,7 @@ def test_the_watchdog_aborts_on_a_fault_and_not_before(fault):
 
 def die(job, pids):
     (pids / str(os.getpid())).touch()
-    job.assembly.barrier()
+    job.assembly.barrier("test")
     if job.rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     job.world.all_reduce(torch.zeros(1, device=job.device))
@@ -160,11 +160,24 @@ def test_a_death_is_named_and_ends_the_other_ranks(ranks_on_each_backend, tmp_pa
     assert [psutil.pid_exists(int(pid.name)) for pid in tmp_path.iterdir()] == [False] * 3
 
 
+def fail_slowly(job):
+    if job.rank == 2:
+        job.abort()
+        time.sleep(0.5)
+        raise OSError("no space left on device")
+    job.world.all_reduce(torch.zeros(1))
+
+
+def test_the_cause_is_reported_and_not_its_echo_on_other_ranks(ranks):
+    with pytest.raises(RankFailure, match=r"(?s)rank 2 failed.*no space left"):
+        ranks("2,1", fail_slowly)
+
+
 def refusals(assembly):
-    assembly.agree({"same": [1, 2]})
+    assembly.agree("test", {"same": [1, 2]})
     with pytest.raises(Refusal) as disagreement:
-        assembly.agree({"same": 1, "lr": 0.2 if assembly.rank == 2 else 0.1})
-    with pytest.raises(Refusal) as failure, assembly.all_or_none():
+        assembly.agree("test", {"same": 1, "lr": 0.2 if assembly.rank == 2 else 0.1})
+    with pytest.raises(Refusal) as failure, assembly.all_or_none("test"):
         if assembly.rank == 1:
             raise ValueError("no such file")
     return str(disagreement.value), str(failure.value)

@@ -40,7 +40,7 @@ def assert_same_gradients(job, plain, model, loss_of, inputs):
     loss.backward()
     result = scheduler.finish(loss)
     norm = nn.utils.get_total_norm([parameter.grad for parameter in plain.parameters()])
-    assert_close(tuple(result), (expected.item(), norm.item()), rtol=1e-5, atol=0)
+    assert_close((result.loss, result.grad_norm), (expected.item(), norm.item()), rtol=1e-5, atol=0)
     for name, parameter, spec in shards_of(model, job):
         assert_close(full_tensor(parameter.grad, spec, job), plain.get_parameter(name).grad)
 

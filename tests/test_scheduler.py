@@ -245,6 +245,36 @@ def test_a_second_backward_outside_no_sync_is_an_error(alone):
         model(torch.ones(8)).sum().backward()
 
 
+@pytest.mark.parametrize("used_again", [True, False])
+def test_a_gradient_left_over_from_the_last_step_is_an_error(alone, used_again):
+    job, model = alone
+    scheduler = ReshardScheduler(model, job)
+    model(torch.ones(8)).sum().backward()
+    scheduler.finish(max_grad_norm=0.01)
+    model[0][0].zero_grad()
+    with pytest.raises(RuntimeError, match=r"0\.1\.\w+ still has the last step's gradient"):
+        (model if used_again else model[0][0])(torch.ones(8)).sum().backward()
+        scheduler.finish()
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_changing_a_gradient_in_flight_is_an_error(alone, in_place):
+    job, model = alone
+    scheduler, weight = ReshardScheduler(model, job), model[0][0].weight
+    model(torch.ones(8)).sum().backward()
+    weight.grad = weight.grad.div_(2) if in_place else weight.grad / 2
+    with pytest.raises(RuntimeError, match="changed while it was being synced"):
+        scheduler.finish()
+
+
+def test_replaced_parameters_are_noticed(alone):
+    job, model = alone
+    scheduler = ReshardScheduler(model, job)
+    model.load_state_dict(model.state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match="added or replaced"):
+        scheduler.finish()
+
+
 def test_unfreezing_needs_a_new_scheduler_which_takes_over(alone):
     job, model = alone
     model[0][0].requires_grad_(False)

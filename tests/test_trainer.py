@@ -167,6 +167,17 @@ def test_without_labels_every_token_but_padding_is_a_target(alone):
     assert trainer.step({"input_ids": TOKENS, "attention_mask": mask}).tokens == 2
 
 
+def test_a_step_trains_in_training_mode_and_says_when_an_earlier_one_broke(alone):
+    job, model = alone
+    trainer = Trainer(model, torch.optim.SGD(model.parameters()), job)
+    model.eval()
+    with model.model.norm.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        trainer.step(batches()[0])
+    assert model.training
+    with pytest.raises(RuntimeError, match="earlier step failed midway"):
+        trainer.step(batches()[0])
+
+
 def disagree(job, on):
     odd = job.rank == 2
     model = parallelize(tiny_model(), job)

@@ -77,6 +77,8 @@ def _read_config(name: str) -> Any:
     with _loading("config", name):
         fields, _ = PreTrainedConfig.get_config_dict(name)
     check_family(fields.get("model_type"))
+    if not fields.get("is_causal", True):
+        raise ValueError(f"{name} has is_causal off, so it would see the tokens it must predict")
     if fields.get("quantization_config"):
         raise ValueError(f"no known sharding for the quantized parameters of {name}")
     with _loading("config", name):

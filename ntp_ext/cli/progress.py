@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from pathlib import Path
 from typing import Self
@@ -26,6 +27,7 @@ class Display:
         self._recent: deque[tuple[int, float]] = deque(maxlen=RECENT_STEPS)
         self._losses: list[float] = []  # of the first and the latest update
         self._skipped = 0
+        self._diverged = False
         self._quiet_for = 0.0
         self._bar = Progress(
             BarColumn(),
@@ -57,6 +59,7 @@ class Display:
         figures = f"loss {result.loss:.4f}  {tokens / elapsed:,.0f} tokens/s"
         self._bar.update(self._task, completed=result.step, description=figures)
         self._quiet_for += seconds
+        self._diverged = not math.isfinite(result.grad_norm)
         if result.skipped:
             self._skipped += 1
             self._console.print(f"step {result.step} skipped: {result.skipped}")
@@ -69,7 +72,11 @@ class Display:
 
     def done(self, model: Path) -> None:
         self._stop()
-        if self._losses:
+        if self._diverged:
+            self._console.print(
+                "warning: the last gradient was not finite; the model may be ruined"
+            )
+        elif self._losses:
             self._console.print(f"loss went from {self._losses[0]:.4f} to {self._losses[-1]:.4f}")
         if self._skipped:
             self._console.print(f"{self._skipped:,} of {self._steps:,} steps were skipped")

@@ -24,14 +24,14 @@ from ntp_ext.runtime.start import start_job
 def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, assembly: Assembly) -> None:
     with start_job(assembly, layout, settings.device) as job, ExitStack() as screen:
         torch.manual_seed(settings.seed)
-        with assembly.all_or_none():
+        with assembly.all_or_none("train"):
             model: Any = parallelize(load_model(settings.model, inputs.config), job)
         torch.manual_seed(settings.seed + job.rank)  # the only dropout is on a rank's own heads
         trainer = _trainer(settings, model, job)
         steps = settings.steps or -(-len(inputs.samples) // settings.global_batch)
         pids = _pids(job)
         leads = job.rank == 0
-        with assembly.all_or_none():  # last, so that a refused run leaves nothing in the way
+        with assembly.all_or_none("train"):  # last, so that a refused run leaves nothing in the way
             if leads:
                 log = MetricsLog(settings.out)
                 log.layout(job.layout, pids)

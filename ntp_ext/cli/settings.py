@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_SEED = 2**63 - 1
+LARGEST = 1e18  # within float32 and int64
 MAX_BATCH_TOKENS = 1 << 30  # every rank holds the global batch's tokens
 
 
@@ -34,14 +34,12 @@ class Settings:
         least = {"steps": 1, "global_batch": 1, "micro_batch": 1, "seq_len": 2}
         least |= dict.fromkeys(["lr", "weight_decay", "seed"], 0)
         for name, bound in least.items():
-            if (value := getattr(self, name)) is not None and not bound <= value < math.inf:
-                raise ValueError(f"{flag(name)} must be finite and at least {bound}, not {value}")
+            if (value := getattr(self, name)) is not None and not bound <= value <= LARGEST:
+                raise ValueError(f"{flag(name)} must be from {bound} to {LARGEST:g}, not {value}")
         if not self.max_grad_norm >= 0:
             raise ValueError(f"--max-grad-norm must be at least 0, not {self.max_grad_norm}")
         if not 0 < self.timeout < math.inf:
             raise ValueError(f"--timeout must be a positive number of seconds, not {self.timeout}")
-        if self.seed > MAX_SEED:
-            raise ValueError(f"--seed must be at most {MAX_SEED}")
         if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
             raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
         for name, choices in ("optimizer", ("adamw", "sgd")), ("dtype", ("fp32", "bf16")):

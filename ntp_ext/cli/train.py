@@ -129,20 +129,20 @@ def _join_ranks(settings: Settings) -> None:
 
     assembly = assemble(settings.timeout)
     try:
-        with assembly.all_or_none():
+        with assembly.all_or_none("train"):
             settings.check()
             layout = None if settings.tp is None else Layout.of(settings.tp)
             if assembly.rank == 0:
                 check_unused(settings.out)
-        assembly.agree(settings.shared())
-        with assembly.all_or_none():
+        assembly.agree("train", settings.shared())
+        with assembly.all_or_none("train"):
             inputs = read_inputs(settings)
-        assembly.agree(inputs.shared())
+        assembly.agree("train", inputs.shared())
         run_rank(settings, layout, inputs, assembly)
     except Refusal as refusal:
         if assembly.local_rank == 0:
             _say(refusal)
-        assembly.barrier()  # torchrun ends every rank when the first one exits
+        assembly.barrier("exit")  # torchrun ends every rank when the first one exits
         raise typer.Exit(REFUSED) from None
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
+
+from ntp_ext.comm.errors import CommunicationError
 
 Messages = Sequence[tuple[int, Tensor]]  # peer, and the tensor to send or to fill
 ReduceOp = Literal["sum", "max"]
@@ -31,21 +33,21 @@ class Communicator(ABC):
         if not tensor.is_contiguous():
             raise ValueError("only a contiguous tensor can be reduced in place")
         if tensor.numel():
-            self._all_reduce(tensor.detach().view(-1), op)
+            _call(self._all_reduce, tensor.detach().view(-1), op)
         return tensor
 
     def all_gather(self, part: Tensor, rows: Sequence[int]) -> Tensor:
         """Join the ranks' parts along the first dimension. Rank `r` has `rows[r]`, maybe 0."""
         counts = self._counts(part, rows, whole=False)
         whole = part.new_empty((sum(rows), *part.shape[1:]))
-        self._all_gather(part.detach().contiguous().view(-1), whole.view(-1), counts)
+        _call(self._all_gather, part.detach().contiguous().view(-1), whole.view(-1), counts)
         return whole
 
     def reduce_scatter(self, whole: Tensor, rows: Sequence[int]) -> Tensor:
         """Sum over the ranks, and give rank `r` the next `rows[r]` rows, maybe 0."""
         counts = self._counts(whole, rows, whole=True)
         part = whole.new_empty((rows[self.rank], *whole.shape[1:]))
-        self._reduce_scatter(whole.detach().contiguous().view(-1), part.view(-1), counts)
+        _call(self._reduce_scatter, whole.detach().contiguous().view(-1), part.view(-1), counts)
         return part
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -56,7 +58,7 @@ class Communicator(ABC):
             if not tensor.is_contiguous():
                 raise ValueError(f"the message for peer {peer} is not contiguous")
         if sends or receives:
-            self._exchange(sends, receives)
+            _call(self._exchange, sends, receives)
 
     def _counts(self, tensor: Tensor, rows: Sequence[int], whole: bool) -> list[int]:
         if len(rows) != self.size or min(rows) < 0:
@@ -89,6 +91,13 @@ class Communicator(ABC):
 
     @abstractmethod
     def _exchange(self, sends: Messages, receives: Messages) -> None: ...
+
+
+def _call(operation: Callable[..., None], *arguments: Any) -> None:
+    try:
+        operation(*arguments)
+    except RuntimeError as error:
+        raise CommunicationError(str(error)) from error
 
 
 class Solo(Communicator):

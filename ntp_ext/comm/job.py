@@ -11,6 +11,7 @@ from torch.distributed import PrefixStore
 
 from ntp_ext.comm.assembly import Assembly
 from ntp_ext.comm.communicator import Communicator, Solo
+from ntp_ext.comm.errors import CommunicationError
 from ntp_ext.comm.gloo import GlooCommunicator
 from ntp_ext.comm.nccl import NcclCommunicator
 from ntp_ext.comm.watchdog import Watchdog
@@ -54,6 +55,10 @@ class Job:
     def __repr__(self) -> str:
         return f"Job(tp={self.layout}, replica={self.replica}, shard={self.shard}, {self.device})"
 
+    def __deepcopy__(self, _: object) -> Self:
+        """Copies of a model belong to the same job."""
+        return self
+
     def share(self, samples: int) -> slice:
         """This replica's part of a global batch, in proportion to its degree. It may be empty."""
         mine = split_batch(samples, self.layout.degrees)[self.replica]
@@ -81,7 +86,7 @@ class Job:
         with self._changing_groups:  # before the barrier, past which a peer may hang up
             self._groups = [group for group in self._groups if group not in groups]
         try:
-            self.assembly.barrier()
+            self.assembly.barrier("close")
         finally:
             self._abort(groups)
 
@@ -90,15 +95,14 @@ class Job:
 
         Results are sound only once this returns: a failed NCCL kernel ends and leaves garbage.
         """
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
         try:
-            if self.device.type == "cuda":
-                torch.cuda.current_stream(self.device).synchronize()
             self._check()
         except RuntimeError as error:
             self.abort()
-            if self._watchdog and self._watchdog.failure:
-                raise RuntimeError(f"the job was aborted: {self._watchdog.failure}") from error
-            raise
+            cause = (self._watchdog and self._watchdog.failure) or error
+            raise CommunicationError(str(cause)) from error
 
     def close(self) -> None:
         """Wait for all ranks to get here, and release every communicator."""

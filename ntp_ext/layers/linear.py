@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -75,7 +77,7 @@ class RowParallelLinear(ShardedModule):
     """Takes this rank's input features and gives the whole output.
 
     The weight is stored as `[in, out]`, the transpose of `nn.Linear`'s, so that a shard is one
-    contiguous interval. `full_state_dict` and `load_full_state_dict` use `nn.Linear`'s order.
+    contiguous interval. State dicts use `nn.Linear`'s order, so that a square one is not misread.
     """
 
     weight: nn.Parameter
@@ -101,3 +103,13 @@ class RowParallelLinear(ShardedModule):
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)} of {self.in_features} -> {self.out_features}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (key := prefix + "weight") in destination:
+            destination[key] = destination[key].T
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        if (key := prefix + "weight") in state_dict:
+            state_dict[key] = state_dict[key].T.contiguous()
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)

@@ -38,9 +38,10 @@ def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
         shard.parameter: full_tensor(shard.parameter, shard.spec, job)
         for shard in shards_of(model, job)
     }
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     return {
-        name: full[tensor] if tensor in full else tensor.detach().to("cpu", copy=True)
-        for name, tensor in model.state_dict(keep_vars=True).items()
+        name: full[parameters[name]] if name in parameters else tensor.to("cpu", copy=True)
+        for name, tensor in model.state_dict().items()
     }
 
 
@@ -53,5 +54,6 @@ def load_full_state_dict(model: nn.Module, job: Job, state: Mapping[str, Tensor]
                 raise ValueError(
                     f"{name} has shape {tuple(state[name].shape)}, expected {spec.plain_shape}"
                 )
-            local[name] = shard_of(state[name], spec, job)
+            shard = shard_of(state[name], spec, job)
+            local[name] = shard.T if spec.transposed else shard
     model.load_state_dict(local)

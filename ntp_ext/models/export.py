@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from ntp_ext.comm import Job
-from ntp_ext.layers.sharded import Shard, shards_of
+from ntp_ext.layers.sharded import shards_of
 from ntp_ext.layers.state import full_tensor
 
 SINGLE = "model.safetensors"
@@ -22,18 +22,33 @@ INDEX = "model.safetensors.index.json"
 
 
 def save_pretrained(
-    model: Any, job: Job, save_directory: str | os.PathLike[str], *, max_file_bytes: int = 2 << 30
+    model: Any,
+    job: Job,
+    save_directory: str | os.PathLike[str],
+    *,
+    max_shard_size: int | str = "2GB",
+    safe_serialization: bool = True,
 ) -> None:
     """All ranks call this, and rank 0 writes. It holds one file's tensors at a time.
 
     If writing fails, all ranks raise, and a model that was in the folder stays as it was.
     """
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    if not safe_serialization:
+        raise ValueError("a parallelized model is only saved as safetensors")
     folder = Path(save_directory)
     staging = folder / ".saving"
-    files = _files(shards_of(model, job), max_file_bytes)
+    shards = {shard.name: shard for shard in shards_of(model, job)}
+    files = split_state_dict_into_shards_factory(
+        shards,
+        get_storage_size=lambda shard: shard.spec.numel * shard.parameter.element_size(),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
 
     def on_rank_zero(action: Callable[..., object], *arguments: object) -> None:
-        with job.assembly.all_or_none():
+        with job.assembly.all_or_none("save_pretrained"):
             try:
                 if job.rank == 0:
                     action(*arguments)
@@ -42,29 +57,15 @@ def save_pretrained(
                 raise OSError(f"cannot save the model to {folder}: {error}") from error
 
     on_rank_zero(_start, model, files, staging)
-    for name, shards in files.items():
-        gathered = shards if job.replica == 0 else []
-        tensors = {s.name: full_tensor(s.parameter, s.spec, job) for s in gathered}
-        on_rank_zero(save_file, tensors, staging / name, {"format": "pt"})
+    for file, names in files.filename_to_tensors.items():
+        gathered = [shards[name] for name in names if job.replica == 0]
+        tensors = {name: full_tensor(parameter, spec, job) for name, parameter, spec in gathered}
+        on_rank_zero(save_file, tensors, staging / file, {"format": "pt"})
         del tensors
     on_rank_zero(_publish, staging, folder)
 
 
-def _files(shards: list[Shard], max_bytes: int) -> dict[str, list[Shard]]:
-    groups: list[list[Shard]] = []
-    room = -1
-    for shard in shards:
-        if _size(shard) > room:
-            groups.append([])
-            room = max_bytes
-        groups[-1].append(shard)
-        room -= _size(shard)
-    if len(groups) == 1:
-        return {SINGLE: groups[0]}
-    return {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
-
-
-def _start(model: Any, files: dict[str, list[Shard]], staging: Path) -> None:
+def _start(model: Any, files: Any, staging: Path) -> None:
     """Write all but the weights."""
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
@@ -77,11 +78,8 @@ def _start(model: Any, files: dict[str, list[Shard]], staging: Path) -> None:
     config.save_pretrained(staging)
     # Not its `save_pretrained`, which refuses settings that many published models have.
     model.generation_config.to_json_file(staging / "generation_config.json")
-    if len(files) > 1:
-        index = {
-            "metadata": {"total_size": sum(_size(s) for shards in files.values() for s in shards)},
-            "weight_map": {s.name: name for name, shards in files.items() for s in shards},
-        }
+    if files.is_sharded:
+        index = {"metadata": files.metadata, "weight_map": files.tensor_to_filename}
         (staging / INDEX).write_text(json.dumps(index, indent=2))
 
 
@@ -95,7 +93,3 @@ def _publish(staging: Path, folder: Path) -> None:
     for file in old:
         file.unlink(missing_ok=True)
     staging.rmdir()
-
-
-def _size(shard: Shard) -> int:
-    return shard.spec.numel * shard.parameter.element_size()

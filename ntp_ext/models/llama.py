@@ -61,9 +61,12 @@ class Attention(ParallelAttention):
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
+        is_causal: bool | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
         """Padding, packed sequences and sliding windows all arrive in `attention_mask`."""
+        if is_causal not in (None, self.causal):
+            raise ValueError("set is_causal in the config, before parallelize")
         cos, sin = (table.unsqueeze(1) for table in position_embeddings)
 
         def rotate(heads: Tensor) -> Tensor:

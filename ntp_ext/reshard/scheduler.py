@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ntp_ext.comm import Job, Refusal
 from ntp_ext.layers.sharded import shards_of
-from ntp_ext.plan import Grouping, choose_grouping, fill_buckets, plan_sync
+from ntp_ext.plan import Grouping, choose_grouping, plan_sync
+from ntp_ext.reshard.buckets import Buckets, bucket_members
 from ntp_ext.reshard.checks import check_copies, check_parameters, differs_in_replica
 from ntp_ext.reshard.pipeline import Pipeline
 
@@ -21,7 +22,8 @@ BUCKET_BYTES = 64 << 20
 CHUNKS_PER_BUCKET = 4
 
 
-class SyncResult(NamedTuple):
+@dataclass(frozen=True)
+class SyncResult:
     """The same on every rank. `grad_norm` is taken before clipping, and may be non-finite."""
 
     loss: float
@@ -39,7 +41,7 @@ class ReshardScheduler:
         bucket_bytes: Gradient bytes per rank that are sent off together.
         wire_dtype: float32, or bfloat16 to halve the traffic and round at every hop.
         max_sms: The most of a GPU that one of the sync's kernels may take.
-        grouping: Cohorts to use in place of the planner's choice.
+        grouping: `ntp_ext.plan.Grouping` to use in place of the planner's choice.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class ReshardScheduler:
         grouping: Grouping | None = None,
     ) -> None:
         grouping = grouping or choose_grouping(job.layout)
-        with job.assembly.all_or_none():
+        with job.assembly.all_or_none("ReshardScheduler"):
             shards = shards_of(model, job)
             check_parameters(shards, job)
             if wire_dtype not in (torch.float32, torch.bfloat16):
@@ -63,34 +65,27 @@ class ReshardScheduler:
             if grouping.layout != job.layout:
                 raise ValueError(f"the grouping is for layout {grouping.layout}, not {job.layout}")
         job.assembly.agree(
+            "ReshardScheduler",
             {"bucket_bytes": bucket_bytes, "wire_dtype": wire_dtype, "grouping": grouping}
             | {name: (spec, p.dtype, "trains" * p.requires_grad) for name, p, spec in shards}
-            | {"the order of parameters": [shard.name for shard in shards]}
+            | {"the order of parameters": [shard.name for shard in shards]},
         )
         check_copies(shards, job)
         if previous := vars(model).get("_reshard_scheduler"):
             previous.close()
         vars(model)["_reshard_scheduler"] = self
 
+        self._model = model
         self._job = job
+        self._known = {shard.parameter: shard.parameter.requires_grad for shard in shards}
         self._shards = [shard for shard in shards if shard.parameter.requires_grad]
-        self._frozen = [shard for shard in shards if not shard.parameter.requires_grad]
-        self._members = self._fill_buckets(max(bucket_bytes // 4, 1))
-        specs = [shard.spec for shard in self._shards]
-        chunk_numel = max(bucket_bytes // 4 // CHUNKS_PER_BUCKET, 1)
-        self.plan = plan_sync(specs, self._members, grouping, job.rank, chunk_numel)
-        self._buckets: list[Tensor] = []
-        self._views: dict[int, Tensor] = {}
-        for offsets, numel, _ in self.plan.buckets:
-            self._buckets.append(self._shards[min(offsets)].parameter.new_zeros(numel))
-            for index, offset in offsets.items():
-                parameter = self._shards[index].parameter
-                view = self._buckets[-1].narrow(0, offset, parameter.numel())
-                self._views[index] = view.view_as(parameter)
-        self._pipeline = Pipeline(self.plan, self._buckets, job, wire_dtype, max_sms)
+        specs, numel = [shard.spec for shard in self._shards], max(bucket_bytes // 4, 1)
+        self._members = bucket_members(self._shards, max(job.layout.degrees), numel)
+        plan = plan_sync(specs, self._members, grouping, job.rank, -(-numel // CHUNKS_PER_BUCKET))
+        self._buckets = Buckets(self._shards, plan)
+        self._pipeline = Pipeline(plan, self._buckets.buffers, job, wire_dtype, max_sms)
 
         self._syncing = True
-        self._ready: set[int] = set()
         self._launched = 0
         # The first gradient of each of these is kept, to see that it really is replicated.
         self._unverified = {i for i, spec in enumerate(specs) if not (spec.axes or spec.partial)}
@@ -126,18 +121,17 @@ class ReshardScheduler:
             max_grad_norm: Scale the gradients down to this global norm, if theirs is finite.
         """
         self._check_usable(max_grad_norm)
-        for index in self._views.keys() - self._ready:
-            self._collect(index)
-        squares = self._pipeline.drain()
-        self._ready.clear()
+        self._buckets.check_untouched()
+        for index in self._buckets.views.keys() - self._buckets.sealed.keys():
+            self._buckets.attach(index, accumulated=False)
+            self._seal(index)
+        result, used = self._commit(self._pipeline.drain(), loss)
+        self._buckets.hand_over(used)
         self._launched = 0
-        result, used = self._commit(squares, loss)
-        for index, shard in enumerate(self._shards):
-            shard.parameter.grad = self._views[index] if used[index] else None
         if max_grad_norm is not None and math.isfinite(result.grad_norm):
             scale = max_grad_norm / (result.grad_norm + 1e-6)  # as torch's clip_grad_norm_
             if scale < 1:
-                torch._foreach_mul_(self._buckets, scale)
+                torch._foreach_mul_(self._buckets.buffers, scale)
         return result
 
     def close(self) -> None:
@@ -147,46 +141,25 @@ class ReshardScheduler:
                 self._hooks.pop().remove()
             self._pipeline.close()
 
-    def _fill_buckets(self, numel: int) -> list[list[int]]:
-        """Buckets of one dtype each, in about the order that backward fills them."""
-        specs = [shard.spec for shard in self._shards]
-        buckets = []
-        for dtype in torch.float32, torch.bfloat16:
-            order = [i for i, shard in enumerate(self._shards) if shard.parameter.dtype == dtype]
-            buckets += fill_buckets(specs, reversed(order), max(self._job.layout.degrees), numel)
-        return sorted(buckets, key=min, reverse=True)
+    def __deepcopy__(self, _: object) -> None:
+        """A copy of the model has no scheduler."""
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
-        if index in self._ready:
-            raise RuntimeError(
-                f"{self._shards[index].name} got a second gradient after its sync could start: "
-                "call finish() after each step, and run all earlier backward passes of the step "
-                "under no_sync()"
-            )
+        self._buckets.attach(index, accumulated=True)
         if not self._syncing:
-            self._attach(index)
             return
-        self._collect(index)
+        self._seal(index)
         # In one fixed order on all ranks, whatever order the hooks fire in.
         for members in self._members[self._launched :]:
-            if not self._ready.issuperset(members):
+            if not all(member in self._buckets.sealed for member in members):
                 break
             self._launched += 1
         self._pipeline.advance(self._launched)
 
-    def _attach(self, index: int) -> None:
-        """Move the gradient into its bucket. `zero_grad` drops it, so this happens every step."""
-        parameter, view = self._shards[index].parameter, self._views[index]
-        if parameter.grad is None:
-            view.zero_()
-        elif parameter.grad is not view:
-            parameter.grad = view.copy_(parameter.grad.detach().to_dense())
-
-    def _collect(self, index: int) -> None:
-        self._attach(index)
-        self._ready.add(index)
+    def _seal(self, index: int) -> None:
+        self._buckets.seal(index)
         if index in self._unverified and self._job.degree > 1:
-            self._witnesses[index] = self._views[index].clone()
+            self._witnesses[index] = self._buckets.views[index].clone()
 
     def _commit(self, squares: Tensor, loss: Tensor | float) -> tuple[SyncResult, list[float]]:
         """The one all-reduce between sync and optimizer, which gives all ranks the same facts."""
@@ -218,6 +191,8 @@ class ReshardScheduler:
             raise RuntimeError("this scheduler was closed, or a newer one took over its model")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive or None, not {max_grad_norm}")
-        for name, parameter, _ in self._frozen:
-            if parameter.requires_grad:
-                raise RuntimeError(f"{name} was unfrozen: create a new scheduler to sync it")
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and not self._known.get(parameter):
+                raise RuntimeError(
+                    f"{name} was unfrozen, added or replaced: create a new scheduler or Trainer"
+                )

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -21,12 +21,12 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed import TCPStore
 
-from ntp_ext.comm import Assembly, Refusal
+from ntp_ext.comm import Assembly, CommunicationError, Refusal
 
 T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
-GRACE_SECONDS = 0.5
+GRACE_SECONDS = 3
 
 
 class RankFailure(RuntimeError):
@@ -86,21 +86,23 @@ def launch(work: Callable[[Assembly], T], size: int, timeout: float) -> list[T]:
 
 
 def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    """One rank's failure echoes through its peers' collectives, which often report first."""
     results: dict[Connection, Any] = {}
-    errors: dict[Connection, Exception] = {}
-    # A failure makes its peers fail too, so listen on a little: a death is the likelier cause.
-    while pending := [pipe for pipe in ranks if pipe not in results and pipe not in errors]:
-        ready: list[Any] = wait(pending, GRACE_SECONDS if errors else None)
+    echoes: dict[Connection, Exception] = {}
+    while pending := [pipe for pipe in ranks if pipe not in results and pipe not in echoes]:
+        ready: list[Any] = wait(pending, GRACE_SECONDS if echoes else None)
         if not ready:
             break
         for pipe in ready:
             try:
-                succeeded, value = pickle.loads(pipe.recv_bytes())
+                outcome, value = pickle.loads(pipe.recv_bytes())
             except EOFError:
                 raise RankFailure(_obituary(ranks[pipe])) from None
-            (results if succeeded else errors)[pipe] = value
-    for error in errors.values():
-        raise error
+            if outcome == "failure":
+                raise value
+            (results if outcome == "result" else echoes)[pipe] = value
+    for echo in echoes.values():
+        raise echo
     return [results[pipe] for pipe in ranks]
 
 
@@ -120,17 +122,19 @@ def _run_rank(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // size, 1))
 
-    def send(succeeded: bool, value: object) -> None:
-        sys.stdout.flush()
-        report.send_bytes(pickle.dumps((succeeded, value)))
+    def send(outcome: str, value: object) -> None:
+        with suppress(OSError):
+            sys.stdout.flush()
+        report.send_bytes(pickle.dumps((outcome, value)))
 
     try:
         store = TCPStore(LOOPBACK, port, timeout=timedelta(seconds=timeout))
-        send(True, pickle.loads(task)(Assembly(store, rank, size, rank, timeout)))
+        send("result", pickle.loads(task)(Assembly(store, rank, size, rank, timeout)))
     except Refusal as refusal:
-        send(False, refusal)
-    except BaseException:
-        send(False, RankFailure(f"rank {rank} failed:\n{traceback.format_exc()}"))
+        send("failure", refusal)
+    except BaseException as error:
+        outcome = "echo" if isinstance(error, CommunicationError) else "failure"
+        send(outcome, RankFailure(f"rank {rank} failed:\n{traceback.format_exc()}"))
 
 
 def _exit_with_launcher() -> None:

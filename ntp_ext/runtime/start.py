@@ -51,12 +51,12 @@ def assemble(timeout: float) -> Assembly:
 
 
 def start_job(assembly: Assembly, tp: Layout | Sequence[int] | str | None, device: str) -> Job:
-    with assembly.all_or_none():
+    with assembly.all_or_none("init"):
         layout = None if tp is None else Layout.of(tp)
         kind = device_type(device)
-    assembly.agree({"the layout": layout and str(layout), "the device": kind})
+    assembly.agree("init", {"the layout": layout and str(layout), "the device": kind})
     layout = layout or _replica_per_host(assembly)
-    with assembly.all_or_none():
+    with assembly.all_or_none("init"):
         if layout.world_size != assembly.size:
             raise ValueError(
                 f"layout {layout} needs {layout.world_size} ranks, "
@@ -81,7 +81,7 @@ def device_type(choice: str) -> str:
 
 
 def _replica_per_host(assembly: Assembly) -> Layout:
-    firsts = assembly.collect("hosts", assembly.rank if assembly.local_rank == 0 else None)
+    firsts = assembly.collect("init", "hosts", assembly.rank if assembly.local_rank == 0 else None)
     return Layout(tuple(stop - start for start, stop in pairwise([*firsts, assembly.size])))
 
 
@@ -94,7 +94,7 @@ def _select_gpu(local_rank: int) -> torch.device:
 def _allow_shared_gpu(assembly: Assembly, device: torch.device) -> None:
     """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
     uuid = str(torch.cuda.get_device_properties(device).uuid)
-    sharing = assembly.collect(uuid, assembly.rank)
+    sharing = assembly.collect("init", uuid, assembly.rank)
     if len(sharing) > 1:
         os.environ["NCCL_HOSTID"] = f"{uuid}-{assembly.rank}"
         if assembly.rank == sharing[0]:

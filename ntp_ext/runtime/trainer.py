@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +54,7 @@ class Trainer:
         loss_fn: `loss_fn(model, samples)` gives the summed loss of some samples, and
             `count_fn(batch)` the number of terms in a batch. By default both are those of a
             transformers causal language model.
-        scheduler: A `ReshardScheduler` of `model`, for other settings than the defaults.
+        reshard: Keyword arguments for the `ReshardScheduler`, such as `bucket_bytes`.
         assume_elementwise: Accept an optimizer that is not known to be element-wise.
     """
 
@@ -71,10 +71,10 @@ class Trainer:
         speeds: Sequence[float] | None = None,
         loss_fn: Callable[[Any, Batch], Tensor] | None = None,
         count_fn: Callable[[Batch], int] | None = None,
-        scheduler: ReshardScheduler | None = None,
+        reshard: Mapping[str, Any] | None = None,
         assume_elementwise: bool = False,
     ) -> None:
-        self.model = model.train()
+        self.model = model
         self.optimizer = optimizer
         self.job = job
         self.steps = 0
@@ -83,32 +83,40 @@ class Trainer:
         self._lr_scheduler = lr_scheduler
         self._compute_dtype = compute_dtype
         self._speeds = job.layout.degrees if speeds is None else tuple(speeds)
-        with job.assembly.all_or_none():
+        with job.assembly.all_or_none("Trainer"):
             check_optimizer(optimizer, model, assume_elementwise)
             self._check_settings()
             self._loss, self._count = _objective(model, loss_fn, count_fn)
         job.assembly.agree(
+            "Trainer",
             settings_of(optimizer, model)
             | {"max_grad_norm": max_grad_norm, "micro_batch": micro_batch}
-            | {"compute_dtype": compute_dtype, "speeds": self._speeds}
+            | {"compute_dtype": compute_dtype, "speeds": self._speeds},
         )
-        self.scheduler = scheduler or ReshardScheduler(model, job)
+        self._reshard = ReshardScheduler(model, job, **reshard or {})
+        self._interrupted = False
 
     def step(self, batch: Batch) -> StepResult:
         """Train on a global batch: the same tensors on every rank, with samples first."""
+        if self._interrupted:
+            raise RuntimeError("an earlier step failed midway, and ranks cannot resume it together")
         self._check_in_step(batch)
         sizes = {len(tensor) for tensor in batch.values()}
         if len(sizes) != 1:
             raise ValueError(f"a batch's tensors must have one number of samples, not {sizes}")
         shares = split_batch(sizes.pop(), self._speeds)
         tokens = int(self._count(batch))
+        self._interrupted = True
+        if not self.model.training:
+            self.model.train()
         self.model.zero_grad()
         loss, norm, skipped = 0.0, 0.0, None
         if tokens == 0:
             skipped = "no labelled tokens"
         else:
             term = self._backward(batch, shares[self.job.replica], tokens)
-            loss, norm = self.scheduler.finish(term, max_grad_norm=self._max_grad_norm)
+            totals = self._reshard.finish(term, max_grad_norm=self._max_grad_norm)
+            loss, norm = totals.loss, totals.grad_norm
             if not math.isfinite(norm):
                 skipped = "non-finite gradient"
         if not skipped:
@@ -116,6 +124,7 @@ class Trainer:
             if self._lr_scheduler:
                 self._lr_scheduler.step()
         self.steps += 1
+        self._interrupted = False
         return StepResult(self.steps, loss, norm, tokens, tuple(map(len, shares)), skipped)
 
     def _backward(self, batch: Batch, share: range, tokens: int) -> Tensor:
@@ -128,7 +137,7 @@ class Trainer:
             samples = {name: tensor[start:stop].to(device) for name, tensor in batch.items()}
             with torch.autocast(device.type, torch.bfloat16, self._compute_dtype != torch.float32):
                 loss = self._loss(self.model, samples) / tokens
-            with nullcontext() if stop == share.stop else self.scheduler.no_sync():
+            with nullcontext() if stop == share.stop else self._reshard.no_sync():
                 loss.backward()
             total += loss.detach()
         return total

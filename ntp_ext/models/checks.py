@@ -1,0 +1,66 @@
+"""Refusing, before anything has changed, a model that its recipe would not reproduce."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ntp_ext.layers.sharded import ShardedModule, declared_specs
+from ntp_ext.models.recipe import Recipe
+from ntp_ext.plan import TensorSpec
+
+
+def check_model(model: Any) -> None:
+    kind = type(model).__name__
+    if not hasattr(model, "lm_head"):
+        raise ValueError(f"no known sharding for {kind}: it is not a causal language model")
+    for path, module in model.named_modules():
+        if isinstance(module, ShardedModule):
+            raise ValueError("this model is already parallelized")
+        # Adapters and quantized layers compute something that their replacement would not.
+        is_projection = path.endswith(("_proj", "lm_head", "embed_tokens"))
+        if is_projection and type(module) not in (nn.Linear, nn.Embedding):
+            raise ValueError(f"no known sharding for {path}, a {type(module).__name__}")
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device: load the weights first")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ValueError(f"{name} has a hook, which would be lost: add it after parallelize")
+
+
+def check_replaceable(model: Any, recipe: Recipe) -> None:
+    """Forward hooks on a module whose input and output stay whole are kept. Nothing else is."""
+    for root in recipe.sharded:
+        for path, module in model.get_submodule(root).named_modules(prefix=root):
+            stock = type(module).__module__.startswith(("torch.nn.", "transformers."))
+            if not stock or "forward" in vars(module):
+                raise ValueError(
+                    f"no known sharding for {path}, whose forward is not the usual one"
+                )
+            keeps_hooks = path == root and module is not model.lm_head
+            forward_hooks = module._forward_hooks or module._forward_pre_hooks
+            backward_hooks = module._backward_hooks or module._backward_pre_hooks
+            if backward_hooks or (forward_hooks and not keeps_hooks):
+                raise ValueError(
+                    f"{path} has a hook, which would be lost: add it after parallelize"
+                )
+
+
+def specs_of(model: nn.Module, recipe: Recipe) -> dict[str, TensorSpec]:
+    """A spec for every parameter of the plain model."""
+    specs = {
+        f"{path}.{name}": spec
+        for path, module in recipe.sharded.items()
+        for name, spec in declared_specs(module)
+    }
+    for path in recipe.replicated:
+        for name, parameter in model.get_submodule(path).named_parameters(prefix=path):
+            specs[name] = TensorSpec(tuple(parameter.shape))
+    shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+    for name, shape in shapes.items():
+        if name not in specs or specs[name].plain_shape != shape:
+            raise ValueError(f"no known sharding for the parameter {name} of shape {shape}")
+    for name in specs.keys() - shapes.keys():
+        raise ValueError(f"the model lacks {name}, which its family should have")
+    return specs

@@ -1,0 +1,80 @@
+"""The flat buffers that gradients live in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ntp_ext.layers.sharded import Shard
+from ntp_ext.plan import SyncPlan, fill_buckets
+
+
+def bucket_members(shards: Sequence[Shard], degree: int, numel: int) -> list[list[int]]:
+    """Buckets of one dtype each, in about the order that backward fills them."""
+    specs = [shard.spec for shard in shards]
+    buckets = []
+    for dtype in torch.float32, torch.bfloat16:
+        order = [index for index, shard in enumerate(shards) if shard.parameter.dtype == dtype]
+        buckets += fill_buckets(specs, reversed(order), degree, numel)
+    return sorted(buckets, key=min, reverse=True)
+
+
+class Buckets:
+    """Makes each `.grad` a view into a bucket, and notices a loop that misuses one.
+
+    Attributes:
+        sealed: For each gradient that is ready to be synced, the version that it had then.
+    """
+
+    def __init__(self, shards: Sequence[Shard], plan: SyncPlan) -> None:
+        self._shards = shards
+        self.buffers: list[Tensor] = []
+        self.views: dict[int, Tensor] = {}
+        for offsets, numel, _ in plan.buckets:
+            self.buffers.append(shards[min(offsets)].parameter.new_zeros(numel))
+            for index, offset in offsets.items():
+                parameter = shards[index].parameter
+                view = self.buffers[-1].narrow(0, offset, parameter.numel()).view_as(parameter)
+                self.views[index] = view.data  # with a version counter of its own
+        self.sealed: dict[int, int] = {}
+        self._summed: dict[int, int] = {}  # likewise, for the last step's results
+
+    def attach(self, index: int, accumulated: bool) -> None:
+        """Move a gradient into its bucket. `zero_grad` drops it, so this happens every step."""
+        name, parameter, _ = self._shards[index]
+        view, summed = self.views[index], self._summed.pop(index, None)
+        if index in self.sealed:
+            raise RuntimeError(
+                f"{name} got a second gradient after its sync could start: call finish() after "
+                "each step, and run all earlier backward passes of the step under no_sync()"
+            )
+        if parameter.grad is None:
+            view.zero_()
+        elif parameter.grad is not view:
+            parameter.grad = view.copy_(parameter.grad.detach().to_dense())
+        elif view._version - accumulated == summed:
+            raise RuntimeError(
+                f"{name} still has the last step's gradient, which every replica would add again: "
+                "call model.zero_grad() after each finish(), and accumulate under no_sync()"
+            )
+
+    def seal(self, index: int) -> None:
+        self.sealed[index] = self.views[index]._version
+
+    def check_untouched(self) -> None:
+        for index, version in self.sealed.items():
+            (name, parameter, _), view = self._shards[index], self.views[index]
+            if parameter.grad is not view or view._version != version:
+                raise RuntimeError(
+                    f"the gradient of {name} was changed while it was being synced: "
+                    "scale the loss before backward(), or change gradients after finish()"
+                )
+
+    def hand_over(self, used: Sequence[float]) -> None:
+        """End the step: parameters that any rank used get the sum, and the others None."""
+        self.sealed.clear()
+        for index, view in self.views.items():
+            self._shards[index].parameter.grad = view if used[index] else None
+            self._summed[index] = view._version

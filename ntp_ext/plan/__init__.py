@@ -4,7 +4,9 @@ from ntp_ext.plan.axis import Axis, Heads
 from ntp_ext.plan.batch import split_batch
 from ntp_ext.plan.cohorts import Grouping, choose_grouping, traffic_floor
 from ntp_ext.plan.layout import Layout
+from ntp_ext.plan.migration import plan_migration
 from ntp_ext.plan.rounds import schedule_rounds
+from ntp_ext.plan.seating import Policy, choose_seating
 from ntp_ext.plan.sync import SyncPlan, fill_buckets, plan_sync
 from ntp_ext.plan.tensor import TensorSpec
 
@@ -13,10 +15,13 @@ __all__ = [
     "Grouping",
     "Heads",
     "Layout",
+    "Policy",
     "SyncPlan",
     "TensorSpec",
     "choose_grouping",
+    "choose_seating",
     "fill_buckets",
+    "plan_migration",
     "plan_sync",
     "schedule_rounds",
     "split_batch",

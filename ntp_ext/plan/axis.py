@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 
@@ -37,7 +38,8 @@ class Axis:
         counts = [each + ((shard - first) % degree < spare) for shard in range(degree)]
         return list(accumulate(counts, initial=0))
 
-    def spans(self, degree: int) -> list[range]:
+    @lru_cache(maxsize=4096)  # noqa: B019  (an axis is four numbers)
+    def spans(self, degree: int) -> tuple[range, ...]:
         """The features that each shard holds. A span may be empty."""
         marks = self.marks(degree)
         spans = []
@@ -45,7 +47,7 @@ class Axis:
             first = start // self.readers
             end = -(-stop // self.readers) if stop > start else first
             spans.append(range(*(min(edge * self.block, self.size) for edge in (first, end))))
-        return spans
+        return tuple(spans)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,20 @@ class TensorSpec:
             start += axis.size
         return rows
 
+    def intervals(self, degree: int, shard: int) -> list[range]:
+        """Likewise in elements of the flattened tensor. A shard stores them one after another."""
+        if not self.axes:
+            return [range(self.numel)]
+        width = self.row_numel
+        return [range(rows.start * width, rows.stop * width) for rows in self.rows(degree, shard)]
+
+    def describe(self, interval: range) -> str:
+        """An interval as the user of the plain model would name it."""
+        if len(interval) == self.numel:
+            return "all"
+        width, lines = self.row_numel, "columns" if self.transposed else "rows"
+        return f"{lines} {interval.start // width} to {(interval.stop - 1) // width}"
+
     def local_shape(self, degree: int, shard: int) -> tuple[int, ...]:
         if not self.axes:
             return self.shape

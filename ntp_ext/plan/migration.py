@@ -1,0 +1,145 @@
+"""Moving weights and optimizer state from where they are to where a new layout needs them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
+from ntp_ext.plan.tensor import TensorSpec
+
+Place = tuple[int, int]  # degree, shard
+
+DONOR_REPLICAS = 8  # lost tensors come from this many in turn, and from others only if need be
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The place that a worker's share of each tensor is cut for. None means that it has no share.
+
+    A migration goes through the tensors in order, so one that was cut short leaves several runs.
+    Each is (first tensor, place), and the last one never ends.
+    """
+
+    runs: tuple[tuple[int, Place | None], ...]
+
+    @classmethod
+    def of(cls, place: Place | None) -> Holding:
+        return cls(((0, place),))
+
+    def __bool__(self) -> bool:
+        return any(place for _, place in self.runs)
+
+    def place(self, tensor: int) -> Place | None:
+        return next(place for first, place in reversed(self.runs) if first <= tensor)
+
+    def moved(self, place: Place, until: int) -> Holding:
+        """After the tensors before `until` have been cut for `place`."""
+        later = (run for run in self.runs if run[0] > until)
+        return Holding(((0, place), (until, self.place(until)), *later))
+
+
+class Party(NamedTuple):
+    """A worker in a migration. With no `target`, it only gives."""
+
+    domain: int | None
+    holding: Holding
+    target: Place | None
+
+
+class Gap(NamedTuple):
+    tensor: int
+    interval: range
+
+
+@dataclass
+class Migration:
+    """
+    Attributes:
+        fetches: For each tensor and each worker whose share of it changes, where all of the new
+            share comes from. What the worker has already is a fetch from itself.
+        lost: What no party holds. If anything is, the plan cannot be run.
+        bytes_within, bytes_across: What is sent inside domains and between them.
+    """
+
+    fetches: list[dict[int, list[Fetch[int]]]] = field(default_factory=list)
+    lost: list[Gap] = field(default_factory=list)
+    bytes_within: int = 0
+    bytes_across: int = 0
+
+    @property
+    def movers(self) -> list[int]:
+        return sorted({worker for tensor in self.fetches for worker in tensor})
+
+    @property
+    def crew(self) -> list[int]:
+        """The movers, and those who send to them."""
+        shares = (share for tensor in self.fetches for share in tensor.values())
+        return sorted({fetch.source for share in shares for fetch in share}.union(self.movers))
+
+    def buckets(self, widths: Sequence[int], limit: int) -> Iterator[range]:
+        """Runs of tensors in which no worker receives over `limit` bytes, or else one tensor."""
+        start, received = 0, dict.fromkeys(self.movers, 0)
+        for index, (tensor, width) in enumerate(zip(self.fetches, widths, strict=True)):
+            more = {
+                worker: width * sum(fetch.numel for fetch in share if fetch.source != worker)
+                for worker, share in tensor.items()
+            }
+            if index > start and any(received[worker] + more[worker] > limit for worker in more):
+                yield range(start, index)
+                start, received = index, dict.fromkeys(received, 0)
+            for worker, count in more.items():
+                received[worker] += count
+        yield range(start, len(self.fetches))
+
+
+def plan_migration(
+    specs: Sequence[TensorSpec], widths: Sequence[int], parties: Mapping[int, Party]
+) -> Migration:
+    """Every element comes from the worker itself, or else its domain, or else another domain.
+
+    Args:
+        widths: The bytes in an element of each tensor.
+    """
+    domains: dict[int | None, list[int]] = defaultdict(list)
+    for worker, party in sorted(parties.items()):
+        if party.holding:
+            domains[party.domain].append(worker)
+    movers = {
+        worker: party
+        for worker, party in sorted(parties.items())
+        if party.target and party.holding != Holding.of(party.target)
+    }
+    busy = {party.domain for party in movers.values()}
+    others = sorted(domains, key=lambda domain: domain in busy)
+    spread = min(DONOR_REPLICAS, len(domains.keys() - busy) or len(domains))
+
+    def offers(index: int, worker: int) -> Iterator[Offer[int]]:
+        turn = others[index % spread :][:1] if spread else []
+        for holders in [worker], *(domains.get(d, ()) for d in (parties[worker].domain, *turn)):
+            yield from offers_from(index, holders)
+        for domain in others:
+            yield from offers_from(index, domains[domain])
+
+    def offers_from(index: int, holders: Sequence[int]) -> Iterator[Offer[int]]:
+        for holder in holders:
+            if place := parties[holder].holding.place(index):
+                yield from offers_of(holder, specs[index].intervals(*place))
+
+    plan = Migration()
+    for index, (spec, width) in enumerate(zip(specs, widths, strict=True)):
+        plan.fetches.append({})
+        for worker, (domain, holding, target) in movers.items():
+            if not target or holding.place(index) == target:
+                continue
+            share, gaps = cover(spec.intervals(*target), offers(index, worker))
+            plan.fetches[index][worker] = share
+            plan.lost += [Gap(index, gap) for gap in gaps]
+            for fetch in share:
+                if parties[fetch.source].domain != domain:
+                    plan.bytes_across += fetch.numel * width
+                elif fetch.source != worker:
+                    plan.bytes_within += fetch.numel * width
+    return plan

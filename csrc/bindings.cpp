@@ -3,6 +3,7 @@
 
 #include "kernels/kernels.h"
 #include "nccl/communicator.h"
+#include "pulse.h"
 
 namespace py = pybind11;
 using namespace ntp;
@@ -63,6 +64,7 @@ static void register_nccl(py::module_& module) {
             const py::gil_scoped_release no_gil;
             return std::make_unique<Communicator>(library, id, rank, size, timeout);
           }))
+      .def("connect", &Communicator::connect, NoGil())
       .def("all_reduce", &Communicator::all_reduce, NoGil())
       .def("all_gather", &Communicator::all_gather, NoGil())
       .def("reduce_scatter", &Communicator::reduce_scatter, NoGil())
@@ -74,4 +76,5 @@ static void register_nccl(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   register_kernels(module);
   register_nccl(module);
+  module.def("start_pulse", &start_pulse);
 }

@@ -15,18 +15,21 @@ if TYPE_CHECKING:
         vocab_parallel_cross_entropy,
     )
     from ntp_ext.models import parallelize
-    from ntp_ext.plan import Axis, Heads
+    from ntp_ext.plan import Axis, Heads, Policy
     from ntp_ext.reshard import ReshardScheduler
     from ntp_ext.runtime import Trainer, init
+    from ntp_ext.state import Checkpoints
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Axis",
+    "Checkpoints",
     "ColumnParallelLinear",
     "Heads",
     "Job",
     "ParallelAttention",
+    "Policy",
     "ReshardScheduler",
     "RowParallelLinear",
     "Trainer",
@@ -42,7 +45,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the planners and `ntp-ext --help` do not wait for torch."""
     if name in __all__:
-        for package in ("plan", "comm", "layers", "models", "reshard", "runtime"):
+        for package in ("plan", "comm", "layers", "models", "reshard", "state", "runtime"):
             module = import_module(f"{__name__}.{package}")
             if name in module.__all__:
                 return getattr(module, name)

@@ -1,15 +1,29 @@
 """Running test code on a job of real processes."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
-from ntp_ext.comm import Job
+from ntp_ext.comm import Backend, Job
 from ntp_ext.native import Nccl
 from ntp_ext.plan import Layout
-from ntp_ext.runtime.launch import launch
+from ntp_ext.runtime.address import Orders
+from ntp_ext.runtime.heartbeats import set_heartbeat_timeout
+from ntp_ext.runtime.launch import GRACE_SECONDS, Launch
 from ntp_ext.runtime.start import start_job
+from ntp_ext.runtime.supervisor import Supervisor
+
+
+class Outcomes(list):
+    """What the workers that reached their end returned, in the order of `workers`."""
+
+    workers: list[int]
+    status: int
 
 
 @dataclass(frozen=True)
@@ -17,17 +31,38 @@ class Ranks:
     device: str = "cpu"
     nccl_path: str | None = None
 
-    def __call__(self, tp, work, *arguments, timeout=90, **options):
-        """The result of `work(job, *arguments, **options)` on each rank."""
+    def __call__(self, tp, work, *arguments, timeout=90, heartbeat=30, joiners=0, **options):
+        """Run `work(job, *arguments, **options)` on each worker. Joiners start with the rest."""
         layout = Layout.of(tp)
-        task = partial(self._run, layout, work, arguments, options)
-        return launch(task, layout.world_size, timeout)
+        with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            bound = partial(_call, work, arguments, options)
+            task = partial(self._run, layout, heartbeat, bound, Path(folder))
+            launch = Launch(task, layout.world_size, timeout)
+            joins = [pool.submit(_join, launch, timeout) for _ in range(joiners)]
+            status = launch.run()
+            for join in joins:
+                join.result()
+            files = sorted(Path(folder).iterdir(), key=lambda file: int(file.name))
+            outcomes = Outcomes(pickle.loads(file.read_bytes()) for file in files)
+        outcomes.workers, outcomes.status = [int(file.name) for file in files], status
+        return outcomes
 
-    def _run(self, layout, work, arguments, options, assembly):
+    def _run(self, layout, heartbeat, work, folder, member):
         if self.nccl_path:
-            job = Job(assembly, layout, torch.device("cpu"), Nccl(self.nccl_path))
+            set_heartbeat_timeout(member.roster.store, heartbeat)
+            job = Job(member, layout, Backend(torch.device("cpu"), Nccl(self.nccl_path)))
         else:
-            job = start_job(assembly, layout, self.device)
+            job = start_job(member, layout, self.device, heartbeat)
         torch.manual_seed(0)
         with job:
-            return work(job, *arguments, **options)
+            (folder / str(job.worker)).write_bytes(pickle.dumps(work(job)))
+
+
+def _call(work, arguments, options, job):
+    return work(job, *arguments, **options)
+
+
+def _join(launch, timeout):
+    store = launch.address.connect(timeout)
+    supervisor = Supervisor(store, launch.spawn, has_store=False, grace=GRACE_SECONDS)
+    return supervisor.run([Orders(launch.address, supervisor.roster.new_worker(), 0)])

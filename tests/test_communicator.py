@@ -10,9 +10,8 @@ import psutil
 import pytest
 import torch
 
-from ntp_ext.comm import CommunicationError, Refusal, side_stream
+from ntp_ext.comm import CommunicationError, JobFailure, Refusal, side_stream
 from ntp_ext.comm.watchdog import Watchdog
-from ntp_ext.runtime.launch import RankFailure, launch
 
 SPLITS = [3, 3, 2, 2], [0, 7, 0, 3], [2, 2, 2, 2], [0, 0, 0, 0], [300_000, 1, 0, 70_001]
 
@@ -121,7 +120,7 @@ def never_arrive(job):
 
 
 def test_a_peer_that_never_arrives_is_a_timeout(ranks_on_each_backend):
-    with pytest.raises(RankFailure, match=r"(?i)timed out|took over"):
+    with pytest.raises(JobFailure, match=r"(?i)timed out|took over"):
         seconds = 30 if ranks_on_each_backend.device == "cuda" else 3  # enough to connect
         ranks_on_each_backend("2", never_arrive, timeout=seconds)
 
@@ -155,7 +154,7 @@ def die(job, pids):
 
 
 def test_a_death_is_named_and_ends_the_other_ranks(ranks_on_each_backend, tmp_path):
-    with pytest.raises(RankFailure, match=r"rank 2 .* killed by signal 9"):
+    with pytest.raises(JobFailure, match=r"worker 2 .* killed by signal 9"):
         ranks_on_each_backend("2,1", die, tmp_path)
     assert [psutil.pid_exists(int(pid.name)) for pid in tmp_path.iterdir()] == [False] * 3
 
@@ -169,11 +168,12 @@ def fail_slowly(job):
 
 
 def test_the_cause_is_reported_and_not_its_echo_on_other_ranks(ranks):
-    with pytest.raises(RankFailure, match=r"(?s)rank 2 failed.*no space left"):
+    with pytest.raises(JobFailure, match=r"(?s)worker 2 failed.*no space left"):
         ranks("2,1", fail_slowly)
 
 
-def refusals(assembly):
+def refusals(job):
+    assembly = job.assembly
     assembly.agree("test", {"same": [1, 2]})
     with pytest.raises(Refusal) as disagreement:
         assembly.agree("test", {"same": 1, "lr": 0.2 if assembly.rank == 2 else 0.1})
@@ -183,6 +183,6 @@ def refusals(assembly):
     return str(disagreement.value), str(failure.value)
 
 
-def test_all_ranks_refuse_alike(preloaded):
+def test_all_ranks_refuse_alike(ranks):
     expected = "ranks disagree on lr: rank 0 has 0.1, rank 2 has 0.2", "no such file"
-    assert launch(refusals, 3, timeout=60) == [expected] * 3
+    assert ranks("3", refusals) == [expected] * 3

@@ -51,7 +51,6 @@ Communicator::Communicator(const Library& library, const std::string& unique_id,
   Config config;
   try {
     nccl_.check(nccl_.init(&handle_, size, id, rank, &config), "connecting");
-    await("connecting");
   } catch (...) {
     if (handle_) nccl_.abort(handle_);
     throw;
@@ -60,6 +59,18 @@ Communicator::Communicator(const Library& library, const std::string& unique_id,
 
 // Finalizing would wait for peers, which may be dead.
 Communicator::~Communicator() { abort({this}); }
+
+void Communicator::connect() {
+  const std::lock_guard lock(inside_nccl_);
+  refuse_if_aborted();
+  try {
+    await("connecting");
+    pending_ = false;
+  } catch (...) {
+    aborted_ = true;
+    throw;
+  }
+}
 
 void Communicator::all_reduce(uintptr_t buffer, size_t count, Type type, Op op, uintptr_t stream) {
   submit("all-reduce", [&](auto call) {

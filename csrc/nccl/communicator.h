@@ -22,6 +22,9 @@ class Communicator {
                double timeout_seconds);
   ~Communicator();
 
+  // Waits for the peers. The constructor does not, so that another thread can abort this wait.
+  void connect();
+
   void all_reduce(uintptr_t buffer, size_t count, Type type, Op op, uintptr_t stream);
 
   // Rank `r` gives `bytes[r]` of `whole`.
@@ -58,7 +61,7 @@ class Communicator {
   const std::chrono::duration<double> timeout_;
   Handle handle_ = nullptr;
   std::atomic<bool> aborted_ = false;
-  std::atomic<bool> pending_ = false;  // a group has begun and is not known to be queued
+  std::atomic<bool> pending_ = true;  // connecting, or a group is not known to be queued
   std::mutex inside_nccl_;  // NCCL allows no second thread in a communicator, not even to abort
 };
 

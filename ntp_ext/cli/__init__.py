@@ -3,6 +3,8 @@
 import typer
 
 from ntp_ext.cli.doctor import doctor
+from ntp_ext.cli.export import export
+from ntp_ext.cli.operate import drain, join, run, status
 from ntp_ext.cli.train import train
 
 
@@ -14,5 +16,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     app.command()(train)
-    app.command()(doctor)
+    app.command(
+        context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+    )(run)
+    for command in status, drain, join, export, doctor:
+        app.command()(command)
     app(prog_name="ntp-ext")

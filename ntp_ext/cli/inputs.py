@@ -30,11 +30,14 @@ class Inputs:
     tokenizer: Any
     samples: Samples
 
+    def checksum(self) -> list[int]:
+        arrays = self.samples.tokens, self.samples.labels, self.samples.starts
+        return [zlib.crc32(array.data) for array in arrays]
+
     def shared(self) -> dict[str, object]:
         """What all ranks must have in common."""
-        arrays = self.samples.tokens, self.samples.labels, self.samples.starts
         config = self.config.to_dict()
-        return {"the data's checksum": [zlib.crc32(array.data) for array in arrays]} | {
+        return {"the data's checksum": self.checksum()} | {
             f"the model's {key}": config[key] for key in config if key != "_name_or_path"
         }
 

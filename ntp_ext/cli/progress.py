@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import deque
 from pathlib import Path
-from typing import Self
 
 from rich.console import Console
+from rich.control import Control
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.segment import ControlType
 
 from ntp_ext.comm import Job
-from ntp_ext.runtime import StepResult
+from ntp_ext.runtime import Change, StepResult
 from ntp_ext.runtime.data import Samples
 
 LINES = 15  # in a log file, where there is no bar, or one every `QUIET_SECONDS`
@@ -20,7 +21,9 @@ RECENT_STEPS = 20
 
 
 class Display:
-    def __init__(self, job: Job, samples: Samples, steps: int) -> None:
+    """Silent until `start`: one worker at a time has the screen."""
+
+    def __init__(self, steps: int) -> None:
         # Paths are the user's text, so nothing is read as markup.
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._steps = steps
@@ -29,6 +32,7 @@ class Display:
         self._skipped = 0
         self._diverged = False
         self._quiet_for = 0.0
+        self._stalls: list[float] = []
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -38,20 +42,41 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=steps)
+
+    def introduce(self, job: Job, samples: Samples) -> None:
         backend = "CUDA kernels, NCCL" if job.device.type == "cuda" else "CPU kernels, gloo"
-        self._console.print(
+        self.say(
             f"layout {job.layout} ({backend}); {len(samples):,} samples, "
-            f"{len(samples.tokens):,} tokens; {steps:,} steps"
+            f"{len(samples.tokens):,} tokens; {self._steps:,} steps"
         )
         if samples.cut:
-            self._console.print(f"{samples.cut:,} samples were longer than --seq-len and were cut")
+            self.say(f"{samples.cut:,} samples were longer than --seq-len and were cut")
 
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
+    def say(self, text: str) -> None:
+        self._console.print(text)
 
-    def __exit__(self, *_: object) -> None:
-        self._stop()
+    def start(self) -> None:
+        if not self._bar.live.is_started:
+            # A worker that died with the screen has left its bar there.
+            self._console.control(
+                Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
+            )
+            self._bar.start()
+
+    def stop(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def note(self, result: StepResult) -> None:
+        """Every worker keeps count, as any may have the screen at the end."""
+        self._diverged = not math.isfinite(result.grad_norm)
+        if result.skipped:
+            self._skipped += 1
+        else:
+            self._losses[1:] = [result.loss]
+
+    def note_change(self, change: Change) -> None:
+        self._stalls.append(change.seconds)
 
     def step(self, result: StepResult, seconds: float) -> None:
         self._recent.append((result.tokens, seconds))
@@ -59,29 +84,23 @@ class Display:
         figures = f"loss {result.loss:.4f}  {tokens / elapsed:,.0f} tokens/s"
         self._bar.update(self._task, completed=result.step, description=figures)
         self._quiet_for += seconds
-        self._diverged = not math.isfinite(result.grad_norm)
         if result.skipped:
-            self._skipped += 1
-            self._console.print(f"step {result.step} skipped: {result.skipped}")
+            self.say(f"step {result.step} skipped: {result.skipped}")
             return
-        self._losses[1:] = [result.loss]
         due = result.step in (1, self._steps) or result.step % -(-self._steps // LINES) == 0
         if self._bar.disable and (due or self._quiet_for > QUIET_SECONDS):
             self._quiet_for = 0.0
-            self._console.print(f"step {result.step}/{self._steps}  {figures}")
+            self.say(f"step {result.step}/{self._steps}  {figures}")
 
     def done(self, model: Path) -> None:
-        self._stop()
+        self.stop()
         if self._diverged:
-            self._console.print(
-                "warning: the last gradient was not finite; the model may be ruined"
-            )
+            self.say("warning: the last gradient was not finite; the model may be ruined")
         elif self._losses:
-            self._console.print(f"loss went from {self._losses[0]:.4f} to {self._losses[-1]:.4f}")
+            self.say(f"loss went from {self._losses[0]:.4f} to {self._losses[-1]:.4f}")
         if self._skipped:
-            self._console.print(f"{self._skipped:,} of {self._steps:,} steps were skipped")
-        self._console.print(f"the model is in {model}")
-
-    def _stop(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+            self.say(f"{self._skipped:,} of {self._steps:,} steps were skipped")
+        if count := len(self._stalls):
+            changes = "1 change" if count == 1 else f"{count:,} changes"
+            self.say(f"{changes} of membership cost {sum(self._stalls):.2f} s in all")
+        self.say(f"the model is in {model}")

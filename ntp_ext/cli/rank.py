@@ -1,64 +1,85 @@
-"""What each rank of `ntp-ext train` does."""
+"""What each worker of `ntp-ext train` does."""
 
 from __future__ import annotations
 
 import os
+import signal
 import time
-from contextlib import ExitStack
-from itertools import islice
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from ntp_ext.cli.folder import TOKEN, TOKENIZER, Record, RunFolder
 from ntp_ext.cli.inputs import Inputs, load_model
-from ntp_ext.cli.progress import Display
+from ntp_ext.cli.report import Report
 from ntp_ext.cli.settings import Settings
-from ntp_ext.comm import Assembly, Job
+from ntp_ext.comm import Job, Member
 from ntp_ext.models import parallelize
-from ntp_ext.plan import Layout
-from ntp_ext.runtime import Trainer
-from ntp_ext.runtime.metrics import MODEL, MetricsLog
+from ntp_ext.plan import Layout, Policy
+from ntp_ext.runtime import RolledBack, Trainer
+from ntp_ext.runtime.address import Address
+from ntp_ext.runtime.objective import Batch
 from ntp_ext.runtime.start import start_job
+from ntp_ext.state import Checkpoints
 
 
-def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, assembly: Assembly) -> None:
-    with start_job(assembly, layout, settings.device) as job, ExitStack() as screen:
+def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, member: Member) -> None:
+    folder = RunFolder(settings.out)
+    steps = settings.steps or -(-len(inputs.samples) // settings.global_batch)
+    job = start_job(member, layout, settings.device, settings.heartbeat_timeout)
+    with job, Report(job.worker, folder, steps) as report:
         torch.manual_seed(settings.seed)
-        with assembly.all_or_none("train"):
+        with job.assembly.all_or_none("train"):
+            failures = settings.failures(job.launched.world_size, steps)
             model: Any = parallelize(load_model(settings.model, inputs.config), job)
         torch.manual_seed(settings.seed + job.rank)  # the only dropout is on a rank's own heads
-        trainer = _trainer(settings, model, job)
-        steps = settings.steps or -(-len(inputs.samples) // settings.global_batch)
-        pids = _pids(job)
-        leads = job.rank == 0
-        with assembly.all_or_none("train"):  # last, so that a refused run leaves nothing in the way
-            if leads:
-                log = MetricsLog(settings.out)
-                log.layout(job.layout, pids)
-                display = screen.enter_context(Display(job, inputs.samples, steps))
+        trainer = _trainer(settings, model, job, report)
+        with job.assembly.all_or_none("train"):  # last: a refused run leaves nothing in the way
+            if job.worker == 0:
+                _open(settings, inputs, trainer, report, steps)
 
-        seed = settings.seed if settings.shuffle else None
-        for batch in islice(inputs.samples.batches(settings.global_batch, seed), steps):
-            start = time.perf_counter()
-            result = trainer.step(batch)
-            if leads:
-                seconds = time.perf_counter() - start
-                log.step(result, seconds)
-                display.step(result, seconds)
+        def batches(start: int) -> Iterator[Batch]:
+            seed = settings.seed if settings.shuffle else None
+            source = inputs.samples.batches(settings.global_batch, seed, start)
+            for step, batch in zip(range(start + 1, steps + 1), source, strict=False):
+                if (step, job.worker) in failures:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                yield batch
 
-        model.save_pretrained(settings.out / MODEL)
-        if leads:
-            if inputs.tokenizer is not None:
-                inputs.tokenizer.save_pretrained(settings.out / MODEL)
-            display.done(settings.out / MODEL)
+        def export() -> None:
+            model.save_pretrained(folder.model)
+            with job.assembly.all_or_none("train"):
+                if report.leads and inputs.tokenizer is not None:
+                    inputs.tokenizer.save_pretrained(folder.model)
+
+        while True:
+            with suppress(RolledBack):  # a death after the last step can cost steps too
+                began = time.perf_counter()
+                for result in trainer.run(batches):
+                    now = time.perf_counter()
+                    report.step(result, now - began)
+                    began = now
+                job.retry(export)
+                if settings.checkpoint_every:
+                    trainer.save()
+                break
+        if report.leads:
+            report.display.done(folder.model)
 
 
-def _trainer(settings: Settings, model: torch.nn.Module, job: Job) -> Trainer:
+def _trainer(settings: Settings, model: torch.nn.Module, job: Job, report: Report) -> Trainer:
     options: dict[str, Any] = {"lr": settings.lr}
     if settings.weight_decay is not None:
         options["weight_decay"] = settings.weight_decay
     kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.SGD
     dtype = settings.dtype or ("bf16" if job.device.type == "cuda" else "fp32")
+    action: Any = settings.on_failure
+    memory_limit = settings.memory_limit and max(round(settings.memory_limit * 2**30), 1)
+    every = settings.checkpoint_every or None
     return Trainer(
         model,
         kind(model.parameters(), **options),
@@ -66,11 +87,29 @@ def _trainer(settings: Settings, model: torch.nn.Module, job: Job) -> Trainer:
         max_grad_norm=settings.max_grad_norm or None,
         micro_batch=settings.micro_batch,
         compute_dtype=torch.bfloat16 if dtype == "bf16" else torch.float32,
+        checkpoints=Checkpoints(RunFolder(settings.out).checkpoints, every, settings.keep),
+        policy=Policy(action, settings.min_tp, memory_limit or None),
+        on_change=report.change,
     )
 
 
-def _pids(job: Job) -> list[int]:
-    own = torch.tensor([os.getpid()], device=job.device)
-    pids = job.world.all_gather(own, [1] * job.world.size)
-    job.wait()
-    return pids.tolist()
+def _open(settings: Settings, inputs: Inputs, trainer: Trainer, report: Report, steps: int) -> None:
+    """Claim the run's folder, and say how the run begins."""
+    job, start, folder = trainer.job, trainer.membership, RunFolder(settings.out)
+    assert start
+    if start.step > steps:
+        raise ValueError(f"--steps is {steps}, and {start.checkpoint} is already past that")
+    folder.metrics.touch(exist_ok=settings.resume)
+    store, token = job.member.roster.store, uuid.uuid4().hex
+    store.set(TOKEN, token)
+    address = asdict(Address.of(store))
+    record = Record(settings.recorded(), inputs.checksum(), str(job.layout), address, token)
+    folder.write_record(record)
+    if inputs.tokenizer is not None:
+        inputs.tokenizer.save_pretrained(folder.checkpoints / TOKENIZER)
+    report.display.introduce(job, inputs.samples)
+    if start.checkpoint:
+        report.display.say(f"resumed from {start.checkpoint}")
+    elif settings.resume:
+        report.display.say(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
+    report.layout(start)

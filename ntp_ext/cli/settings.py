@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from ntp_ext.plan.seating import ACTIONS
 
 LARGEST = 1e18  # within float32 and int64
 MAX_BATCH_TOKENS = 1 << 30  # every rank holds the global batch's tokens
+CHOICES = {"optimizer": ("adamw", "sgd"), "dtype": ("fp32", "bf16"), "on_failure": ACTIONS}
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,19 @@ class Settings:
     seed: int
     device: str
     timeout: float
+    heartbeat_timeout: float
+    on_failure: str
+    min_tp: int
+    memory_limit: float | None
+    checkpoint_every: int
+    keep: int
+    resume: bool
+    inject_failure: tuple[str, ...]
 
     def check(self) -> None:
         least = {"steps": 1, "global_batch": 1, "micro_batch": 1, "seq_len": 2}
-        least |= dict.fromkeys(["lr", "weight_decay", "seed"], 0)
+        least |= {"heartbeat_timeout": 1, "min_tp": 1, "keep": 1}
+        least |= dict.fromkeys(["lr", "weight_decay", "seed", "checkpoint_every"], 0)
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and not bound <= value <= LARGEST:
                 raise ValueError(f"{flag(name)} must be from {bound} to {LARGEST:g}, not {value}")
@@ -42,9 +56,35 @@ class Settings:
             raise ValueError(f"--timeout must be a positive number of seconds, not {self.timeout}")
         if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
             raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
-        for name, choices in ("optimizer", ("adamw", "sgd")), ("dtype", ("fp32", "bf16")):
+        if self.memory_limit is not None and not 0 < self.memory_limit <= LARGEST:
+            raise ValueError(f"--memory-limit must be positive, not {self.memory_limit}")
+        for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in (*choices, None):
                 raise ValueError(f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")
+
+    def failures(self, workers: int, steps: int | None) -> set[tuple[int, int]]:
+        """The (step, worker) of each failure to inject."""
+        found = set()
+        for text in self.inject_failure:
+            if not (match := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text)):
+                raise ValueError(f"--inject-failure takes STEP or STEP:WORKER, not {text!r}")
+            step, worker = int(match[1]), int(match[2] or workers - 1)
+            if not 1 <= step <= (steps or step):
+                raise ValueError(f"--inject-failure {text}: the run has no step {step}")
+            if worker >= workers:
+                raise ValueError(f"--inject-failure {text}: the workers are 0 to {workers - 1}")
+            found.add((step, worker))
+        return found
+
+    def recorded(self) -> dict[str, Any]:
+        """As JSON, and good in any working directory."""
+        paths = {
+            name: str(Path(path).absolute())
+            for name in ("model", "data")
+            if (path := getattr(self, name)) is not None and Path(path).exists()
+        }
+        passing = "out", "resume", "inject_failure"
+        return {name: value for name, value in vars(self).items() if name not in passing} | paths
 
     def shared(self) -> dict[str, object]:
         """What all ranks must have in common. Paths may differ from host to host."""

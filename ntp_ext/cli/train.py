@@ -1,7 +1,5 @@
-"""`ntp-ext train`: its flags, and starting its ranks."""
+"""The flags of `ntp-ext train`."""
 
-import signal
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -9,22 +7,23 @@ from typing import Annotated, Any
 
 import typer
 
+from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.cli.settings import Settings
-from ntp_ext.plan import Layout
 
-DEMO_TP = "4,3"
 DEMO_STEPS = 250
 DEMO_LR = 3e-3
 DEMO_SEQ_LEN = 64
 FINE_TUNING_LR = 2e-5
 SEQ_LEN = 256
-MAX_LOCAL_RANKS = 128
 
-FAILED, REFUSED = 1, 2
+PANEL = "Failures and checkpoints"
 
 
 def _option(text: str, default: str | bool = True, **more: Any) -> Any:
     return typer.Option(help=text, show_default=default, **more)
+
+
+_failures = partial(_option, rich_help_panel=PANEL)
 
 
 def train(
@@ -37,7 +36,9 @@ def train(
     tp: Annotated[
         str | None, _option("Each replica's degree.", "4,3; under torchrun, a replica per host")
     ] = None,
-    out: Annotated[Path | None, _option("For metrics and the model.", "runs/DATE-TIME")] = None,
+    out: Annotated[
+        Path | None, _option("For metrics, checkpoints and the model.", "runs/DATE-TIME")
+    ] = None,
     steps: Annotated[
         int | None, _option("Optimizer steps.", f"one pass over --data, or else {DEMO_STEPS}")
     ] = None,
@@ -61,6 +62,28 @@ def train(
     seed: Annotated[int, _option("For shuffling, dropout and a new model's weights.")] = 0,
     device: Annotated[str, _option("auto, cpu or cuda.")] = "auto",
     timeout: Annotated[float, _option("Seconds to wait for another rank.")] = 600.0,
+    heartbeat_timeout: Annotated[
+        float, _failures("Seconds after which a frozen worker or a silent host counts as dead.")
+    ] = 10.0,
+    on_failure: Annotated[
+        str, _failures("shrink the replica, drop it, or restart from the last checkpoint.")
+    ] = "shrink",
+    min_tp: Annotated[int, _failures("Drop a replica that falls below this degree.")] = 1,
+    memory_limit: Annotated[
+        float | None,
+        _failures("Drop a replica whose state would need more GiB per rank.", "what a GPU has"),
+    ] = None,
+    checkpoint_every: Annotated[
+        int, _failures("Steps between checkpoints; with 0, only a signal to stop saves one.")
+    ] = 500,
+    keep: Annotated[int, _failures("How many checkpoints to keep.")] = 2,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out.", rich_help_panel=PANEL)
+    ] = False,
+    inject_failure: Annotated[
+        list[str] | None,
+        _failures("Kill a worker, by default the last, in a step.", False, metavar="STEP[:WORKER]"),
+    ] = None,
 ) -> None:
     """Train a language model on replicas of different degrees. With no flags, run a demo."""
     settings = Settings(
@@ -81,70 +104,19 @@ def train(
         seed=seed,
         device=device,
         timeout=timeout,
+        heartbeat_timeout=heartbeat_timeout,
+        on_failure=on_failure,
+        min_tp=min_tp,
+        memory_limit=memory_limit,
+        checkpoint_every=checkpoint_every,
+        keep=keep,
+        resume=resume,
+        inject_failure=tuple(inject_failure or ()),
     )
-    from ntp_ext.runtime.launch import RankFailure
-    from ntp_ext.runtime.start import has_launcher
+    with one_line_errors():
+        if resume and out is None:
+            raise ValueError("--resume needs the run's folder as --out")
+        from ntp_ext.cli.start import start_training
 
-    try:
-        _join_ranks(settings) if has_launcher() else _start_ranks(settings)
-    except (ValueError, RankFailure, TimeoutError) as error:
-        _say(error)
-        raise typer.Exit(REFUSED if isinstance(error, ValueError) else FAILED) from None
-
-
-def _start_ranks(settings: Settings) -> None:
-    """Check all that can be checked in this one process first."""
-    from ntp_ext.runtime.launch import fork_server, launch
-    from ntp_ext.runtime.metrics import check_unused
-    from ntp_ext.runtime.start import device_type
-
-    settings.check()
-    layout = Layout.of(DEMO_TP if settings.tp is None else settings.tp)
-    if layout.world_size > MAX_LOCAL_RANKS:
-        raise ValueError(
-            f"layout {layout} has {layout.world_size} ranks, and one host takes at most "
-            f"{MAX_LOCAL_RANKS}: start it on several with torchrun"
-        )
-    check_unused(settings.out)
-    # Importing transformers may touch CUDA, so on a GPU each rank does that for itself.
-    on_cpu = device_type(settings.device) == "cpu"
-    modules = (
-        ["ntp_ext.cli.rank", "transformers.models.llama.modeling_llama"] if on_cpu else ["torch"]
-    )
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # ends the ranks too
-    with fork_server(modules):
-        from ntp_ext.cli.inputs import read_inputs
-        from ntp_ext.cli.rank import run_rank
-
-        work = partial(run_rank, settings, layout, read_inputs(settings))
-        launch(work, layout.world_size, settings.timeout)
-
-
-def _join_ranks(settings: Settings) -> None:
-    from ntp_ext.cli.inputs import read_inputs
-    from ntp_ext.cli.rank import run_rank
-    from ntp_ext.comm import Refusal
-    from ntp_ext.runtime.metrics import check_unused
-    from ntp_ext.runtime.start import assemble
-
-    assembly = assemble(settings.timeout)
-    try:
-        with assembly.all_or_none("train"):
-            settings.check()
-            layout = None if settings.tp is None else Layout.of(settings.tp)
-            if assembly.rank == 0:
-                check_unused(settings.out)
-        assembly.agree("train", settings.shared())
-        with assembly.all_or_none("train"):
-            inputs = read_inputs(settings)
-        assembly.agree("train", inputs.shared())
-        run_rank(settings, layout, inputs, assembly)
-    except Refusal as refusal:
-        if assembly.local_rank == 0:
-            _say(refusal)
-        assembly.barrier("exit")  # torchrun ends every rank when the first one exits
-        raise typer.Exit(REFUSED) from None
-
-
-def _say(error: Exception) -> None:
-    typer.echo(f"error: {error}", err=True)
+        status = start_training(settings, has_out=out is not None)
+    raise typer.Exit(status)

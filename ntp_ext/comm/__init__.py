@@ -1,17 +1,22 @@
-"""Communicators, the job that owns them, and their autograd ops."""
+"""Communicators, the job that owns them, its membership, and their autograd ops."""
 
 from ntp_ext.comm.assembly import Assembly
 from ntp_ext.comm.communicator import Communicator
-from ntp_ext.comm.errors import CommunicationError, Refusal
+from ntp_ext.comm.epoch import Backend
+from ntp_ext.comm.errors import CommunicationError, JobFailure, Refusal
 from ntp_ext.comm.job import Job
+from ntp_ext.comm.member import Member
 from ntp_ext.comm.ops import copy_to_shards, gather_from_shards, reduce_from_shards
 from ntp_ext.comm.streams import SideStream, side_stream
 
 __all__ = [
     "Assembly",
+    "Backend",
     "CommunicationError",
     "Communicator",
     "Job",
+    "JobFailure",
+    "Member",
     "Refusal",
     "SideStream",
     "copy_to_shards",

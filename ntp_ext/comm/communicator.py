@@ -26,6 +26,10 @@ class Communicator(ABC):
         self.rank = rank
         self.size = size
 
+    def connect(self) -> None:
+        """Wait for the other ranks. It is apart from construction so that `abort` can end it."""
+        _call(self._connect)
+
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """Reduce in place, to the same bits on every rank. Returns `tensor`."""
         if op not in ("sum", "max"):
@@ -81,6 +85,9 @@ class Communicator(ABC):
         """Abort those of `groups` that are of this class. One by one, NCCL's can hang."""
 
     @abstractmethod
+    def _connect(self) -> None: ...
+
+    @abstractmethod
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None: ...
 
     @abstractmethod
@@ -113,6 +120,9 @@ class Solo(Communicator):
     def abort_together(cls, groups: Sequence[Communicator]) -> None:
         """It never waits."""
 
+    def _connect(self) -> None:
+        """It has no peers."""
+
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         """The tensor is its own reduction."""
 
@@ -124,3 +134,19 @@ class Solo(Communicator):
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
         raise AssertionError("a group of one has no peers")
+
+
+class Unseated(Communicator):
+    """Stands in on a worker that has yet to be given a seat."""
+
+    def check(self) -> None:
+        """It has done nothing that could fail."""
+
+    @classmethod
+    def abort_together(cls, groups: Sequence[Communicator]) -> None:
+        """It never waits."""
+
+    def _refuse(self, *_: Any, **__: Any) -> None:
+        raise ValueError("a joining worker cannot communicate before its Trainer's first step")
+
+    _connect = _all_reduce = _all_gather = _reduce_scatter = _exchange = _refuse

@@ -7,3 +7,7 @@ class Refusal(ValueError):
 
 class CommunicationError(RuntimeError):
     """A collective failed, timed out or was aborted. The cause is usually on another rank."""
+
+
+class JobFailure(RuntimeError):
+    """The job cannot go on. The message says why."""

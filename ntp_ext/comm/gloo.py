@@ -1,9 +1,15 @@
-"""The CPU backend."""
+"""The CPU backend.
+
+gloo cannot be told to stop waiting. Closing its sockets ends most waits, but not one for a
+half-received message or for a peer to connect. So every wait here can be walked away from, and is
+then left to time out on a thread of its own.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -12,36 +18,85 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ntp_ext.comm.board import Board
 from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp
 
 UNUSED_TAG = 2**31 - 1
+GLANCE = timedelta(milliseconds=20)
 
 
 class GlooCommunicator(Communicator):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, board: Board, name: str, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        self._addresses = _Addresses(board, name)
+        self._timeout = timedelta(seconds=board.timeout)
+        self._group: Any = None
+        self._aborted = False
+        self._changed = threading.Condition()
 
     def check(self) -> None:
-        self._live_group()
+        if self._aborted:
+            raise RuntimeError("the communicator was aborted")
 
     @classmethod
     def abort_together(cls, groups: Sequence[Communicator]) -> None:
         for each in groups:
-            if isinstance(each, cls) and (group := each._group):
-                each._group = None
-                # gloo's own abort does nothing, but a receive that times out closes every socket.
-                for peer in set(range(each.size)) - {each.rank}:
-                    with suppress(RuntimeError):
-                        group.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(seconds=1e-3))
+            if isinstance(each, cls):
+                each._abort()
+
+    def _abort(self) -> None:
+        with self._changed:
+            self._aborted = True
+            group, self._group = self._group, None
+            self._changed.notify_all()
+        if group:
+            # gloo's own abort does nothing, but a receive that times out closes every socket.
+            for peer in set(range(self.size)) - {self.rank}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(seconds=1e-3))
 
     def _live_group(self) -> Any:
-        if (group := self._group) is None:
-            raise RuntimeError("the communicator was aborted")
+        group = self._group
+        self.check()
         return group
 
+    def _connect(self) -> None:
+        place = self._addresses, self.rank, self.size, self._timeout
+        group = self._unless_aborted(lambda: dist.ProcessGroupGloo(*place))
+        with self._changed:
+            self.check()
+            self._group = group
+
+    def _unless_aborted(self, wait: Callable[[], object]) -> Any:
+        outcome: list[Any] = []
+
+        def run() -> None:
+            try:
+                outcome.append(wait())
+            except Exception as error:
+                outcome.append(error.with_traceback(None))
+            with self._changed:
+                self._changed.notify_all()
+
+        threading.Thread(target=run, name="ntp-gloo-wait", daemon=True).start()
+        with self._changed:
+            self._changed.wait_for(lambda: outcome or self._aborted)
+        self.check()
+        if isinstance(outcome[0], Exception):
+            raise outcome.pop()
+        return outcome[0]
+
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        self._live_group().allreduce([tensor], getattr(dist.ReduceOp, op.upper())).wait()
+        group = self._live_group()
+        work = group.allreduce([tensor], getattr(dist.ReduceOp, op.upper()))
+        # Unlike a message, a collective survives a timed wait, which saves a thread for each.
+        while not work.is_completed():
+            if self._aborted:
+                # The thread holds the group, whose destructor would block on this work.
+                self._unless_aborted(lambda: (work.wait(), group.size()))
+            with suppress(RuntimeError):
+                work.wait(GLANCE)
+        work.wait()
 
     def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None:
         parts = whole.split(counts)
@@ -64,5 +119,22 @@ class GlooCommunicator(Communicator):
                 if tensor.numel():
                     works.append(post([tensor], peer, tags[peer]))
                     tags[peer] += 1
-        for work in works:
-            work.wait()
+        self._unless_aborted(lambda: ([work.wait() for work in works], group.size()))
+
+
+class _Addresses(dist.Store):
+    """Where gloo's ranks find each other. An interruption of the board ends their waits."""
+
+    def __init__(self, board: Board, name: str) -> None:
+        super().__init__()
+        self._board = board
+        self._name = name
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.pin(f"{self._name}/{key}", value)
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(f"{self._name}/{key}")
+
+    def wait(self, *_: Any, **__: Any) -> None:
+        """`get` follows, and waits."""

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-from typing import Self
-
-import torch
-from torch.distributed import PrefixStore
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self, TypeVar
 
 from ntp_ext.comm.assembly import Assembly
-from ntp_ext.comm.communicator import Communicator, Solo
-from ntp_ext.comm.errors import CommunicationError
-from ntp_ext.comm.gloo import GlooCommunicator
-from ntp_ext.comm.nccl import NcclCommunicator
-from ntp_ext.comm.watchdog import Watchdog
-from ntp_ext.native import Nccl, load_kernels
+from ntp_ext.comm.communicator import Communicator, Unseated
+from ntp_ext.comm.epoch import Backend
+from ntp_ext.comm.member import Member
+from ntp_ext.native import load_kernels
 from ntp_ext.plan import Layout, split_batch
+
+T = TypeVar("T")
+
+
+class Keeper(Protocol):
+    """Whatever holds the training state, and can rebuild it in a new epoch."""
+
+    def survives(self, error: Exception) -> bool:
+        """Whether `error` came from a change in the job, and not from the program."""
+
+    def recover(self, closing: bool) -> None: ...
+
+    def flush(self) -> None:
+        """Finish what runs in the background."""
 
 
 class Job:
     """What `ntp_ext.init` returns. End it with `close`, or use it in a `with` statement.
 
+    When a worker dies, leaves or joins, all but `worker`, `device` and `launched` can change.
+
     Attributes:
+        worker: This process's number for good: its rank at launch, or else its turn in joining.
         layout: The degree of every replica.
+        launched: The layout at launch.
         rank: This process, among all.
         replica: Its replica.
         shard: Its place in that replica.
@@ -33,24 +45,25 @@ class Job:
         world: The communicator of all ranks.
     """
 
-    def __init__(
-        self, assembly: Assembly, layout: Layout, device: torch.device, nccl: Nccl | None = None
-    ) -> None:
-        self.assembly = assembly
-        self.layout = layout
-        self.device = device
-        self.rank = assembly.rank
-        self.replica, self.shard = layout.locate(self.rank)
-        self.degree = layout.degrees[self.replica]
-        self._nccl = nccl
-        self._groups: list[Communicator] = []
-        self._changing_groups = threading.Lock()
-        self._closed = False
-        # gloo times its operations out by itself.
-        self._watchdog = Watchdog(self._check, self.abort, assembly.timeout) if nccl else None
-        load_kernels(device)
-        self.world = self.connect(range(layout.world_size))
-        self.tp = self.connect(layout.ranks(self.replica))
+    def __init__(self, member: Member, layout: Layout, backend: Backend) -> None:
+        self.member = member
+        self.worker = member.worker
+        self.launched = layout
+        self.backend = backend
+        self.device = backend.device
+        self.keeper: Keeper | None = None
+        self._retrying = False
+        self.closed = False
+        load_kernels(self.device)
+        self.tp: Communicator
+        self.world: Communicator
+        if member.joiner:
+            # It builds its model as a shard of some full replica, and gets the real one later.
+            waiting = Layout((*layout.degrees, max(layout.degrees)))
+            self._place(member.assembly, waiting, waiting.world_size - 1)
+        else:
+            self.take_seat(member.assembly, layout)
+            member.home = self.replica
 
     def __repr__(self) -> str:
         return f"Job(tp={self.layout}, replica={self.replica}, shard={self.shard}, {self.device})"
@@ -64,70 +77,94 @@ class Job:
         mine = split_batch(samples, self.layout.degrees)[self.replica]
         return slice(mine.start, mine.stop)
 
+    def take_seat(self, assembly: Assembly, layout: Layout) -> None:
+        self._place(assembly, layout, assembly.rank)
+        self.world = self.connect(range(layout.world_size))
+        self.tp = self.connect(layout.ranks(self.replica))
+
     def connect(self, ranks: Sequence[int]) -> Communicator:
         """Split the job into new groups. Every rank calls this, with the ranks of its own."""
-        store = PrefixStore(str(ranks[0]), self.assembly.fresh_store())
-        if len(ranks) == 1:
-            return Solo()
-        place = store, ranks.index(self.rank), len(ranks), self.assembly.timeout
-        group: Communicator
-        if self._nccl and self._watchdog:
-            group = NcclCommunicator(*place, self.device, self._nccl, self._watchdog)
-        else:
-            group = GlooCommunicator(*place)
-        self._groups.append(group)
-        return group
+        return self.assembly.connect(ranks, self.backend)
 
     def disconnect(self, groups: Sequence[Communicator]) -> None:
         """Release groups that `connect` made, once all ranks are done with them."""
-        if self._closed:
-            return
-        self.wait()
-        with self._changing_groups:  # before the barrier, past which a peer may hang up
-            self._groups = [group for group in self._groups if group not in groups]
-        try:
-            self.assembly.barrier("close")
-        finally:
-            self._abort(groups)
+        if not self.assembly.epoch.aborted:
+            self.wait()
+            self.assembly.disconnect(groups)
 
     def wait(self) -> None:
         """Wait for the current stream, and raise if any communicator has failed.
 
         Results are sound only once this returns: a failed NCCL kernel ends and leaves garbage.
         """
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-        try:
-            self._check()
-        except RuntimeError as error:
-            self.abort()
-            cause = (self._watchdog and self._watchdog.failure) or error
-            raise CommunicationError(str(cause)) from error
+        self.assembly.epoch.wait(self.device)
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Call `action` on all ranks, and again if one dies before all are through.
+
+        It is for communication between a Trainer's steps, such as an evaluation.
+        """
+        if not self.member.proven:
+            raise ValueError(
+                "a joining worker cannot save or communicate before its first step, as the job "
+                "is past that point: loop over trainer.run, which starts where the job is"
+            )
+
+        def attempt() -> T:
+            result = action()
+            self.wait()
+            self.assembly.barrier("retry")
+            return result
+
+        return action() if self._retrying else self._until_done(attempt, closing=False)
 
     def close(self) -> None:
         """Wait for all ranks to get here, and release every communicator."""
-        try:
-            self.disconnect(self._groups)
-        finally:
-            self.abort()
+
+        def attempt() -> None:
+            if self.keeper:
+                self.keeper.flush()
+            if not self.member.roster.outcome:
+                self.wait()
+                self.assembly.disconnect(self.assembly.epoch.groups)
+
+        if self.member.seated and not self.closed:
+            self._until_done(attempt, closing=True)
+            self.member.leave("end", "ended the job")
+        self.closed = True
+        self.member.leave("exit" if self.member.seated else "left", "exited")
 
     def abort(self) -> None:
         """Release every communicator at once, from any thread. Waiting operations raise."""
-        self._closed = True
-        if self._watchdog:
-            self._watchdog.stop()
-        self._abort(self._groups)
+        self.closed = True
+        self.member.epoch.abort()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.abort() if kind else self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.closed = True
+            self.member.fail(error)
 
-    def _check(self) -> None:
-        with self._changing_groups:
-            for group in self._groups:
-                group.check()
+    def _place(self, assembly: Assembly, layout: Layout, rank: int) -> None:
+        self.assembly = assembly
+        self.layout = layout
+        self.rank = rank
+        self.replica, self.shard = layout.locate(rank)
+        self.degree = layout.degrees[self.replica]
+        self.world, self.tp = Unseated(rank, layout.world_size), Unseated(self.shard, self.degree)
 
-    def _abort(self, groups: Sequence[Communicator]) -> None:
-        (NcclCommunicator if self._nccl else GlooCommunicator).abort_together(groups)
+    def _until_done(self, attempt: Callable[[], T], closing: bool) -> T:
+        while True:
+            self._retrying = True
+            try:
+                return attempt()
+            except Exception as error:
+                if self.closed or not self.keeper or not self.keeper.survives(error):
+                    raise
+            finally:
+                self._retrying = False
+            self.keeper.recover(closing)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import Store, is_initialized
+from torch.distributed import is_initialized
 
+from ntp_ext.comm.board import Board
 from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp
 from ntp_ext.comm.watchdog import Watchdog
 from ntp_ext.native import Nccl, NcclGroup
@@ -18,10 +19,10 @@ from ntp_ext.native import Nccl, NcclGroup
 class NcclCommunicator(Communicator):
     def __init__(
         self,
-        store: Store,
+        board: Board,
+        name: str,
         rank: int,
         size: int,
-        timeout: float,
         device: torch.device,
         nccl: Nccl,
         watchdog: Watchdog,
@@ -31,9 +32,9 @@ class NcclCommunicator(Communicator):
         self._device = device
         self._watchdog = watchdog
         if rank == 0:
-            store.set("id", nccl.unique_id().hex())
-        unique_id = bytes.fromhex(store.get("id").decode())
-        self._group = NcclGroup(nccl, unique_id, rank, size, device, timeout)
+            board.pin(f"{name}/id", nccl.unique_id())
+        unique_id = board.read(f"{name}/id")
+        self._group = NcclGroup(nccl, unique_id, rank, size, device, board.timeout)
 
     def check(self) -> None:
         self._group.check()
@@ -41,6 +42,9 @@ class NcclCommunicator(Communicator):
     @classmethod
     def abort_together(cls, groups: Sequence[Communicator]) -> None:
         NcclGroup.abort([each._group for each in groups if isinstance(each, cls)])
+
+    def _connect(self) -> None:
+        self._group.connect()
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         self._group.all_reduce(tensor, op)

@@ -19,7 +19,8 @@ class SideStream(Protocol):
     def join(self) -> None:
         """Order all that the caller does next after the tasks so far."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Wait until no task can touch its buffers any more."""
 
 
 def side_stream(device: torch.device) -> SideStream:
@@ -42,7 +43,7 @@ class _CudaStream:
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     def close(self) -> None:
-        """Streams belong to torch's pool."""
+        self._stream.synchronize()
 
 
 class _WorkerThread:
@@ -52,9 +53,11 @@ class _WorkerThread:
         self._tasks: Queue[Task | None] = Queue()
         self._error: BaseException | None = None
         # A daemon: a task that waits for a peer must not keep a failing process alive.
-        threading.Thread(target=self._serve, name="ntp-side-stream", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="ntp-side-stream", daemon=True)
 
     def submit(self, task: Task) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
         self._tasks.put(task)
 
     def join(self) -> None:
@@ -63,7 +66,10 @@ class _WorkerThread:
             raise self._error
 
     def close(self) -> None:
-        self._tasks.put(None)
+        if self._thread.is_alive():
+            self._tasks.put(None)
+            self._thread.join()
+        self._error = None  # its traceback holds the tasks' buffers
 
     def _serve(self) -> None:
         while task := self._tasks.get():

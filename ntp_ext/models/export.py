@@ -1,4 +1,4 @@
-"""Writing a sharded model as a plain transformers model."""
+"""Writing a plain transformers model."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ntp_ext.comm import Job
 from ntp_ext.layers.sharded import shards_of
@@ -33,63 +35,93 @@ def save_pretrained(
 
     If writing fails, all ranks raise, and a model that was in the folder stays as it was.
     """
-    from huggingface_hub import split_state_dict_into_shards_factory
-
     if not safe_serialization:
         raise ValueError("a parallelized model is only saved as safetensors")
-    folder = Path(save_directory)
-    staging = folder / ".saving"
     shards = {shard.name: shard for shard in shards_of(model, job)}
-    files = split_state_dict_into_shards_factory(
-        shards,
-        get_storage_size=lambda shard: shard.spec.numel * shard.parameter.element_size(),
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=max_shard_size,
-    )
+    sizes = {name: s.spec.numel * s.parameter.element_size() for name, s in shards.items()}
+    folder = ModelFolder(Path(save_directory), sizes, max_shard_size)
 
     def on_rank_zero(action: Callable[..., object], *arguments: object) -> None:
-        with job.assembly.all_or_none("save_pretrained"):
-            try:
-                if job.rank == 0:
-                    action(*arguments)
-            except (OSError, SafetensorError) as error:
-                shutil.rmtree(staging, ignore_errors=True)
-                raise OSError(f"cannot save the model to {folder}: {error}") from error
+        with job.assembly.all_or_none("save_pretrained"), folder.tidy():
+            if job.rank == 0:
+                action(*arguments)
 
-    on_rank_zero(_start, model, files, staging)
-    for file, names in files.filename_to_tensors.items():
-        gathered = [shards[name] for name in names if job.replica == 0]
-        tensors = {name: full_tensor(parameter, spec, job) for name, parameter, spec in gathered}
-        on_rank_zero(save_file, tensors, staging / file, {"format": "pt"})
-        del tensors
-    on_rank_zero(_publish, staging, folder)
+    def attempt() -> None:
+        on_rank_zero(folder.start, describe(model))
+        for file, names in folder.files.items():
+            gathered = [shards[name] for name in names if job.replica == 0]
+            on_rank_zero(folder.write, file, {n: full_tensor(p, s, job) for n, p, s in gathered})
+        on_rank_zero(folder.publish)
+
+    job.retry(attempt)
 
 
-def _start(model: Any, files: Any, staging: Path) -> None:
-    """Write all but the weights."""
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+def describe(model: Any) -> dict[str, str]:
+    """The files that stand beside the weights of a model from `parallelize`. Others have none."""
+    if "save_pretrained" not in vars(model):
+        return {}
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
     config.architectures = [type(model).__name__]
     config.tie_word_embeddings = (
         model.get_input_embeddings().weight is model.get_output_embeddings().weight
     )
-    config.save_pretrained(staging)
-    # Not its `save_pretrained`, which refuses settings that many published models have.
-    model.generation_config.to_json_file(staging / "generation_config.json")
-    if files.is_sharded:
-        index = {"metadata": files.metadata, "weight_map": files.tensor_to_filename}
-        (staging / INDEX).write_text(json.dumps(index, indent=2))
+    # Not their `save_pretrained`, which refuses settings that many published models have.
+    return {
+        "config.json": config.to_json_string(),
+        "generation_config.json": model.generation_config.to_json_string(),
+    }
 
 
-def _publish(staging: Path, folder: Path) -> None:
-    # transformers would prefer an older single file to a new index, so old weights must go.
-    old = {folder / SINGLE, folder / INDEX, *folder.glob("model-?????-of-?????.safetensors")}
-    mode = (staging / "config.json").stat().st_mode
-    for file in list(staging.iterdir()):
-        file.chmod(mode)  # safetensors makes its files private, whatever the umask
-        old.discard(file.replace(folder / file.name))
-    for file in old:
-        file.unlink(missing_ok=True)
-    staging.rmdir()
+class ModelFolder:
+    """Files are written aside, and replace the folder's model only once all are there.
+
+    Attributes:
+        files: The names of the tensors that go into each file.
+    """
+
+    def __init__(self, path: Path, sizes: Mapping[str, int], max_shard_size: int | str) -> None:
+        from huggingface_hub import split_state_dict_into_shards_factory
+
+        self._path = path
+        self._staging = path / ".saving"
+        self._split = split_state_dict_into_shards_factory(
+            dict(sizes),
+            get_storage_size=int,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=max_shard_size,
+        )
+        self.files: dict[str, list[str]] = self._split.filename_to_tensors
+
+    @contextmanager
+    def tidy(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, ValueError) as error:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            if isinstance(error, ValueError):
+                raise
+            raise OSError(f"cannot save the model to {self._path}: {error}") from error
+
+    def start(self, texts: Mapping[str, str]) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir(parents=True)
+        if self._split.is_sharded:
+            index = {"metadata": self._split.metadata, "weight_map": self._split.tensor_to_filename}
+            texts = {**texts, INDEX: json.dumps(index, indent=2)}
+        for name, text in texts.items():
+            (self._staging / Path(name).name).write_text(text, "utf-8")
+
+    def write(self, file: str, tensors: dict[str, Tensor]) -> None:
+        save_file(tensors, self._staging / file, {"format": "pt"})
+
+    def publish(self) -> None:
+        path, staging = self._path, self._staging
+        # transformers would prefer an older single file to a new index, so old weights must go.
+        old = {path / SINGLE, path / INDEX, *path.glob("model-?????-of-?????.safetensors")}
+        for file in list(staging.iterdir()):
+            file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+            old.discard(file.replace(path / file.name))
+        for file in old:
+            file.unlink(missing_ok=True)
+        staging.rmdir()

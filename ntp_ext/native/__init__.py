@@ -3,6 +3,7 @@
 from ntp_ext.native.build import BuildInfo, build_info
 from ntp_ext.native.kernels import SegmentTable, SquareSum, load_kernels, repack
 from ntp_ext.native.nccl import Nccl, NcclGroup
+from ntp_ext.native.pulse import start_pulse
 
 __all__ = [
     "BuildInfo",
@@ -13,4 +14,5 @@ __all__ = [
     "build_info",
     "load_kernels",
     "repack",
+    "start_pulse",
 ]

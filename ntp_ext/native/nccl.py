@@ -38,6 +38,10 @@ class NcclGroup:
         with self._on_device():
             self._core = core.NcclCommunicator(nccl.library, id_, rank, size, timeout)
 
+    def connect(self) -> None:
+        """Wait for the other ranks. `abort` ends the wait."""
+        self._core.connect()
+
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         start, stream = address(tensor, self._device), stream_handle(self._device)
         self._core.all_reduce(

@@ -72,9 +72,9 @@ class Buckets:
                     "scale the loss before backward(), or change gradients after finish()"
                 )
 
-    def hand_over(self, used: Sequence[float]) -> None:
+    def hand_over(self, unused: set[int]) -> None:
         """End the step: parameters that any rank used get the sum, and the others None."""
         self.sealed.clear()
         for index, view in self.views.items():
-            self._shards[index].parameter.grad = view if used[index] else None
+            self._shards[index].parameter.grad = None if index in unused else view
             self._summed[index] = view._version

@@ -32,12 +32,12 @@ class Pipeline:
         self._job = job
         self._max_sms = max_sms
         self._squares = SquareSum(job.device)
-        self._stream = side_stream(job.device)
-        # NCCL runs a group's collectives before its sends, so the hub gets its own stream.
-        self._hub_stream = side_stream(job.device)
         self._peers = job.connect(range(job.layout.world_size))
         hub = plan.grouping.hub_replicas if job.replica in plan.grouping.hub_replicas else ()
         self._hub = job.connect([job.layout.ranks(r)[job.shard] for r in hub] or [job.rank])
+        self._stream = side_stream(job.device)
+        # NCCL runs a group's collectives before its sends, so the hub gets its own stream.
+        self._hub_stream = side_stream(job.device)
 
         schedule = schedule_rounds(plan)
         scratch = partial(torch.zeros, dtype=wire_dtype, device=job.device)
@@ -72,9 +72,12 @@ class Pipeline:
         return self._squares.take()
 
     def close(self) -> None:
-        self._job.disconnect([self._peers, self._hub])
-        self._stream.close()
-        self._hub_stream.close()
+        try:
+            self._job.disconnect([self._peers, self._hub])
+        finally:
+            self._stream.close()
+            self._hub_stream.close()
+            self._rounds.clear()  # they hold the buckets, in a cycle
 
     def _start_until(self, end: int) -> None:
         if end > self._next_round:

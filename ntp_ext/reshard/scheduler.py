@@ -24,10 +24,16 @@ CHUNKS_PER_BUCKET = 4
 
 @dataclass(frozen=True)
 class SyncResult:
-    """The same on every rank. `grad_norm` is taken before clipping, and may be non-finite."""
+    """The same on every rank.
+
+    Attributes:
+        grad_norm: Taken before clipping. It may be non-finite.
+        unused: The trainable parameters, by their order, that got no gradient on any rank.
+    """
 
     loss: float
     grad_norm: float
+    unused: tuple[int, ...] = ()
 
 
 class ReshardScheduler:
@@ -73,7 +79,6 @@ class ReshardScheduler:
         check_copies(shards, job)
         if previous := vars(model).get("_reshard_scheduler"):
             previous.close()
-        vars(model)["_reshard_scheduler"] = self
 
         self._model = model
         self._job = job
@@ -94,6 +99,7 @@ class ReshardScheduler:
             shard.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, shard in enumerate(self._shards)
         ]
+        vars(model)["_reshard_scheduler"] = self
 
     @property
     def scratch_bytes(self) -> int:
@@ -125,20 +131,25 @@ class ReshardScheduler:
         for index in self._buckets.views.keys() - self._buckets.sealed.keys():
             self._buckets.attach(index, accumulated=False)
             self._seal(index)
-        result, used = self._commit(self._pipeline.drain(), loss)
-        self._buckets.hand_over(used)
+        result = self._commit(self._pipeline.drain(), loss)
+        self.accept(result, max_grad_norm)
+        return result
+
+    def accept(self, result: SyncResult, max_grad_norm: float | None) -> None:
+        """The end of `finish`. If it returned on any rank, the others' sums are complete too."""
+        self._buckets.hand_over(set(result.unused))
         self._launched = 0
         if max_grad_norm is not None and math.isfinite(result.grad_norm):
             scale = max_grad_norm / (result.grad_norm + 1e-6)  # as torch's clip_grad_norm_
             if scale < 1:
                 torch._foreach_mul_(self._buckets.buffers, scale)
-        return result
 
     def close(self) -> None:
         """Remove the hooks and release the communicators. All ranks call this, or none."""
         if self._hooks:
             while self._hooks:
                 self._hooks.pop().remove()
+            del vars(self._model)["_reshard_scheduler"]
             self._pipeline.close()
 
     def __deepcopy__(self, _: object) -> None:
@@ -161,7 +172,7 @@ class ReshardScheduler:
         if index in self._unverified and self._job.degree > 1:
             self._witnesses[index] = self._buckets.views[index].clone()
 
-    def _commit(self, squares: Tensor, loss: Tensor | float) -> tuple[SyncResult, list[float]]:
+    def _commit(self, squares: Tensor, loss: Tensor | float) -> SyncResult:
         """The one all-reduce between sync and optimizer, which gives all ranks the same facts."""
         job, count = self._job, len(self._shards)
         has_gradient = [shard.parameter.grad is not None for shard in self._shards]
@@ -172,6 +183,7 @@ class ReshardScheduler:
         facts[2 : 2 + count].copy_(torch.tensor(has_gradient, device="cpu"), non_blocking=True)
         for index in sorted(self._witnesses):
             facts[2 + count + index] = differs_in_replica(self._witnesses.pop(index), job)
+        job.wait()  # taking part tells the others that this rank's sums are sound
         job.world.all_reduce(facts)
         job.wait()
         total_squares, total_loss, *flags = facts.tolist()
@@ -184,7 +196,8 @@ class ReshardScheduler:
                     "module to mark_partial. Otherwise give them the same inputs and random state"
                 )
         self._unverified = {index for index in self._unverified if not used[index]}
-        return SyncResult(total_loss, math.sqrt(total_squares)), used
+        unused = tuple(index for index in range(count) if not used[index])
+        return SyncResult(total_loss, math.sqrt(total_squares), unused)
 
     def _check_usable(self, max_grad_norm: float | None) -> None:
         if not self._hooks:

@@ -35,16 +35,19 @@ class Samples:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    def batches(self, size: int, seed: int | None) -> Iterator[dict[str, torch.Tensor]]:
-        """Global batches without end, shuffled anew for each pass unless `seed` is None."""
+    def batches(
+        self, size: int, seed: int | None, start: int = 0
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        """Global batches from `start` on, shuffled anew for each pass unless `seed` is None."""
+        first_lap, offset = divmod(start * size, len(self))
         order = (
             index
-            for lap in count()
+            for lap in count(first_lap)
             for index in (
                 range(len(self))
                 if seed is None
                 else np.random.default_rng([seed, lap]).permutation(len(self))
-            )
+            )[offset if lap == first_lap else 0 :]
         )
         longest = int(np.diff(self.starts).max())
         while True:

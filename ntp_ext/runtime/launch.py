@@ -1,4 +1,4 @@
-"""Running a job's ranks as child processes on this host."""
+"""Running a job's workers as child processes on this host."""
 
 from __future__ import annotations
 
@@ -8,29 +8,21 @@ import pickle
 import signal
 import socket
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import contextmanager
 from multiprocessing import forkserver, resource_tracker
-from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch.distributed import TCPStore
 
-from ntp_ext.comm import Assembly, CommunicationError, Refusal
+from ntp_ext.comm import Member
+from ntp_ext.comm.roster import FAILED
+from ntp_ext.runtime.address import LOOPBACK, Address, Orders, serve_on_loopback
+from ntp_ext.runtime.supervisor import Supervisor
 
-T = TypeVar("T")
-
-LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 3
-
-
-class RankFailure(RuntimeError):
-    """A rank raised an exception or died."""
 
 
 @contextmanager
@@ -43,7 +35,11 @@ def fork_server(modules: Sequence[str]) -> Iterator[None]:
     # The server must import from where this process does, and not from the current folder.
     environment = os.environ.copy()
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
+    resource_tracker.ensure_running()
+    # A SIGTERM to the whole process group must spare the server, which reports the workers' ends.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     forkserver.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.environ.clear()
     os.environ.update(environment)
     try:
@@ -57,88 +53,60 @@ def fork_server(modules: Sequence[str]) -> Iterator[None]:
         tracker._stop()
 
 
-def launch(work: Callable[[Assembly], T], size: int, timeout: float) -> list[T]:
-    """Run `work` on `size` ranks and return their results. No rank outlives this call."""
-    # Given a port alone, the store would listen on every interface.
-    listener = socket.create_server((LOOPBACK, 0), backlog=size)
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    context = multiprocessing.get_context("forkserver")
-    task = pickle.dumps(work)
-    ranks: dict[Connection, BaseProcess] = {}
-    try:
-        for rank in range(size):
-            reports, report = context.Pipe(duplex=False)
-            arguments = task, store.port, rank, size, timeout, report
-            process = context.Process(target=_run_rank, args=arguments, name=f"rank {rank}")
-            process.start()
-            ranks[reports] = process
-            report.close()
-        return _results(ranks)
-    finally:
-        for child in ranks.values():
-            child.kill()
-        for reports, child in ranks.items():
-            child.join()
-            reports.close()
+class Launch:
+    """A job whose store is in this process, and listens on loopback only."""
+
+    def __init__(self, work: Callable[[Member], object], size: int, timeout: float) -> None:
+        self._task = pickle.dumps(work)
+        self._size = size
+        self._timeout = timeout
+        self._server = serve_on_loopback(backlog=4 * size)
+        self.address = Address(LOOPBACK, self._server.port, "ntp_ext")
+        self._store = self.address.open(self._server, size)
+
+    def run(self) -> int:
+        """As `Supervisor.run`."""
+        orders = [Orders(self.address, worker, worker) for worker in range(self._size)]
+        return Supervisor(self._store, self.spawn, has_store=True, grace=GRACE_SECONDS).run(orders)
+
+    def spawn(self, orders: Orders, pulse: socket.socket) -> _Forked:
+        arguments = self._task, orders, pulse, self._size, self._timeout
+        process = multiprocessing.get_context("forkserver").Process(target=_work, args=arguments)
+        process.start()
+        return _Forked(process)
 
 
-def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
-    """One rank's failure echoes through its peers' collectives, which often report first."""
-    results: dict[Connection, Any] = {}
-    echoes: dict[Connection, Exception] = {}
-    while pending := [pipe for pipe in ranks if pipe not in results and pipe not in echoes]:
-        ready: list[Any] = wait(pending, GRACE_SECONDS if echoes else None)
-        if not ready:
-            break
-        for pipe in ready:
-            try:
-                outcome, value = pickle.loads(pipe.recv_bytes())
-            except EOFError:
-                raise RankFailure(_obituary(ranks[pipe])) from None
-            if outcome == "failure":
-                raise value
-            (results if outcome == "result" else echoes)[pipe] = value
-    for echo in echoes.values():
-        raise echo
-    return [results[pipe] for pipe in ranks]
+class _Forked:
+    """Gives a multiprocessing process the methods of a `subprocess.Popen`."""
+
+    def __init__(self, process: BaseProcess) -> None:
+        self._process = process
+        self.pid = process.pid or 0
+        self.kill, self.wait = process.kill, process.join
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
 
 
-def _obituary(process: BaseProcess) -> str:
-    process.join(GRACE_SECONDS)
-    code = process.exitcode or 0
-    cause = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
-    return f"{process.name} (pid {process.pid}) {cause or f'exited early with status {code}'}"
-
-
-def _run_rank(
-    task: bytes, port: int, rank: int, size: int, timeout: float, report: Connection
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers Ctrl-C for all
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+def _work(task: bytes, orders: Orders, pulse: socket.socket, size: int, timeout: float) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // size, 1))
+    run_worker(orders.report(pulse.detach(), timeout), lambda member: pickle.loads(task)(member))
 
-    def send(outcome: str, value: object) -> None:
-        with suppress(OSError):
-            sys.stdout.flush()
-        report.send_bytes(pickle.dumps((outcome, value)))
 
+def run_worker(member: Member, work: Callable[[Member], object]) -> None:
+    """Tell the job how `work` ended. Its error goes to the log, and a supervisor says it once."""
     try:
-        store = TCPStore(LOOPBACK, port, timeout=timedelta(seconds=timeout))
-        send("result", pickle.loads(task)(Assembly(store, rank, size, rank, timeout)))
-    except Refusal as refusal:
-        send("failure", refusal)
+        work(member)
+    except SystemExit as stop:
+        if stop.code:
+            member.fail(stop)
+            raise
     except BaseException as error:
-        outcome = "echo" if isinstance(error, CommunicationError) else "failure"
-        send(outcome, RankFailure(f"rank {rank} failed:\n{traceback.format_exc()}"))
-
-
-def _exit_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    os._exit(1)
+        member.fail(error)
+        if not member.seated:  # its failure is not the job's
+            text = f"error: {error}\n" if isinstance(error, ValueError) else traceback.format_exc()
+            sys.stderr.write(text)
+        sys.exit(FAILED)
+    member.leave("exit" if member.seated else "left", "exited")

@@ -1,49 +1,54 @@
-"""A run's folder, and the `metrics.jsonl` in it."""
+"""A run's `metrics.jsonl`, which has one `step` line for each step whichever writer dies."""
 
 from __future__ import annotations
 
 import json
+import logging
 import math
+import mmap
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
-from ntp_ext.plan import Layout
-from ntp_ext.runtime.trainer import StepResult
+from ntp_ext.runtime.results import Change, StepResult
 
 FORMAT = 1
-METRICS = "metrics.jsonl"
-MODEL = "model"
-
-
-def check_unused(folder: Path) -> None:
-    """Refuse a folder that holds another run, or that cannot be made."""
-    for name in METRICS, MODEL:
-        if os.path.lexists(folder / name):
-            raise ValueError(f"{folder} already holds a run's {name}: choose another folder")
-    parent = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise ValueError(f"cannot write to {folder}: {parent} is not a writable folder")
+STEP_LINE = b'{"event": "step"'
 
 
 class MetricsLog:
-    """Creating it claims the folder. Each event is one write of one line of strict JSON."""
+    """Carries on from where the last writer stopped. Each event is one write of strict JSON."""
 
-    def __init__(self, folder: Path) -> None:
-        check_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / METRICS
-        self._path.touch(exist_ok=False)
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._highest = _highest_step(path)
+        self._position = 0  # the step that the job is at, by this log
+        self._failing = False
 
-    def layout(self, layout: Layout, pids: Sequence[int]) -> None:
-        replicas = map(layout.ranks, range(len(layout.degrees)))
-        by_replica = [[pids[rank] for rank in ranks] for ranks in replicas]
-        self._write("layout", format=FORMAT, tp=layout.degrees, pids=by_replica)
-
-    def step(self, result: StepResult, seconds: float) -> None:
+    def layout(self, change: Change) -> None:
+        if change.last and change.step > self._highest:  # its writer died
+            self.step(change.last, None)
+        self._position, layout = change.step, change.layout
+        replicas = [layout.ranks(replica) for replica in range(len(layout.degrees))]
         self._write(
-            "step",
+            "layout",
+            format=FORMAT,
+            tp=layout.degrees,
+            pids=[[change.pids[rank] for rank in ranks] for ranks in replicas],
+            workers=[[change.workers[rank] for rank in ranks] for ranks in replicas],
+            step=change.step,
+            causes=change.causes,
+            seconds=change.seconds,
+            checkpoint=change.checkpoint and change.checkpoint.name,
+            bytes_within=change.bytes_within,
+            bytes_across=change.bytes_across,
+        )
+
+    def step(self, result: StepResult, seconds: float | None) -> None:
+        if result.step <= self._position:
+            return
+        self._write(
+            "step" if result.step > self._highest else "redo",
             step=result.step,
             loss=result.loss if math.isfinite(result.loss) else None,
             grad_norm=result.grad_norm if math.isfinite(result.grad_norm) else None,
@@ -52,8 +57,31 @@ class MetricsLog:
             seconds=seconds,
             skipped=result.skipped,
         )
+        self._position, self._highest = result.step, max(self._highest, result.step)
 
     def _write(self, event: str, **fields: object) -> None:
-        line = json.dumps({"event": event, "time": time.time(), **fields}, allow_nan=False)
-        with self._path.open("a") as file:
-            file.write(line + "\n")
+        """A full disk costs lines of the log, and not the run."""
+        line = json.dumps({"event": event, "time": time.time(), **fields}, allow_nan=False) + "\n"
+        try:
+            if self._failing:
+                _highest_step(self._path)
+            with self._path.open("a") as file:
+                file.write(line)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logging.getLogger("ntp_ext").warning("cannot write to %s: %s", self._path, error)
+            self._failing = True
+
+
+def _highest_step(path: Path) -> int:
+    """Also cuts off a last line that a full disk or a crash left unfinished."""
+    if not path.exists() or not path.stat().st_size:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        size, end = len(text), text.rfind(b"\n") + 1
+        start = text.rfind(STEP_LINE, 0, end)
+        highest: int = 0 if start < 0 else json.loads(text[start : text.find(b"\n", start)])["step"]
+    if end < size:
+        os.truncate(path, end)
+    return highest

@@ -1,15 +1,46 @@
-"""The Trainer's default objective: next-token prediction with a transformers model."""
+"""Batches, and the Trainer's default objective: next-token prediction by a transformers model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ntp_ext.layers.loss import IGNORED
 
 Batch = Mapping[str, Tensor]
+
+
+def choose_objective(
+    model: Any,
+    loss_fn: Callable[[Any, Batch], Tensor] | None,
+    count_fn: Callable[[Batch], int] | None,
+) -> tuple[Callable[[Any, Batch], Tensor], Callable[[Batch], int]]:
+    if loss_fn and count_fn:
+        return loss_fn, count_fn
+    if loss_fn or count_fn or not hasattr(model, "get_input_embeddings"):
+        raise ValueError("a model or a loss of your own needs both loss_fn and count_fn")
+    return causal_lm_loss, partial(count_targets, model.get_input_embeddings().num_embeddings)
+
+
+def digest(batch: Batch) -> int:
+    """Of shapes and of each sample's sum of bit patterns: far cheaper than a hash of every byte.
+
+    Checkpoints hold one, so the method is part of their format.
+    """
+    summary: list[object] = []
+    for name, tensor in sorted(batch.items()):
+        if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+            raise ValueError(f"the batch's {name!r} must be a tensor with samples first")
+        rows = tensor.detach().unsqueeze(-1).flatten(1)
+        if rows.is_floating_point() and rows.numel():
+            rows = rows.contiguous().view(torch.int16)
+        summary += [name, list(tensor.shape), rows.sum(1).tolist()]
+    return zlib.crc32(repr(summary).encode())
 
 
 def causal_lm_loss(model: Any, batch: Batch) -> Tensor:

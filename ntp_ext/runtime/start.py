@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 import os
 import warnings
 from collections.abc import Sequence
-from datetime import timedelta
 from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 
-from ntp_ext.comm import Assembly, Job
+from ntp_ext.comm import Backend, Job, Member
 from ntp_ext.native import Nccl, load_kernels
 from ntp_ext.plan import Layout
+from ntp_ext.runtime.address import ORDERS, Orders
+from ntp_ext.runtime.heartbeats import (
+    HEARTBEAT_TIMEOUT,
+    check_heartbeat_timeout,
+    set_heartbeat_timeout,
+)
+from ntp_ext.runtime.scripts import Rendezvous, become_supervisor, has_launcher
+from ntp_ext.runtime.status import Status
 
 TIMEOUT = 600.0
 
 
 def init(
-    tp: Sequence[int] | str | None = None, *, device: str = "auto", timeout: float = TIMEOUT
+    tp: Sequence[int] | str | None = None,
+    *,
+    device: str = "auto",
+    timeout: float = TIMEOUT,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+    supervise: bool = True,
 ) -> Job:
     """Join the job that torchrun started. A process on its own is a job of one rank.
 
@@ -29,45 +42,73 @@ def init(
     Args:
         tp: The degree of each replica, such as `[4, 3]`. By default, one replica per host.
         device: "cpu", "cuda", or "auto" for CUDA wherever torch sees a GPU.
-        timeout: Seconds to wait for another rank before raising.
+        timeout: Seconds to wait for a rank that is alive, in a collective or a meeting.
+        heartbeat_timeout: Seconds after which a frozen worker or a silent host counts as dead.
+        supervise: torchrun ends all workers when one dies. So this process becomes a supervisor,
+            and runs the program again, from the top, as its child. Without, a death ends the job.
     """
-    return start_job(assemble(timeout), tp, device)
-
-
-def has_launcher() -> bool:
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
-def assemble(timeout: float) -> Assembly:
     if not 0 < timeout < math.inf:
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
+    check_heartbeat_timeout(heartbeat_timeout)
+    if supervise and lacks_supervisor():
+        if obstacle := _obstacle_to_running_again():
+            warnings.warn(
+                f"this job cannot survive a death, as {obstacle}. Start it with "
+                "`torchrun ... -m ntp_ext run SCRIPT`, or pass supervise=False",
+                stacklevel=2,
+            )
+        else:
+            become_supervisor()
+    return start_job(enter(timeout), tp, device, heartbeat_timeout)
+
+
+def lacks_supervisor() -> bool:
+    return has_launcher() and ORDERS not in os.environ
+
+
+def enter(timeout: float) -> Member:
+    if taken := Orders.take():
+        orders, pulse = taken
+        return orders.report(pulse, timeout)
     if not has_launcher():
-        return Assembly(dist.HashStore(), 0, 1, 0, timeout)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    # torchrun's store outlives a restart of its workers, and a process may start several jobs.
-    store = dist.PrefixStore(f"ntp_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    store = dist.PrefixStore(str(store.add(f"jobs of rank {rank}", 1)), store)
-    return Assembly(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)), timeout)
+        store = dist.HashStore()
+        store.set("launched", "1")
+        return Member(store, 0, 0, timeout)
+    meeting = Rendezvous(timeout)
+    member = Member(meeting.store, meeting.orders.worker, meeting.orders.local_rank, timeout)
+    member.enlist()
+    return member
 
 
-def start_job(assembly: Assembly, tp: Layout | Sequence[int] | str | None, device: str) -> Job:
+def start_job(
+    member: Member,
+    tp: Layout | Sequence[int] | str | None,
+    device: str,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+) -> Job:
+    assembly = member.assembly
     with assembly.all_or_none("init"):
         layout = None if tp is None else Layout.of(tp)
         kind = device_type(device)
-    assembly.agree("init", {"the layout": layout and str(layout), "the device": kind})
-    layout = layout or _replica_per_host(assembly)
+    settings = {"the device": kind, "heartbeat_timeout": float(heartbeat_timeout)}
+    assembly.agree("init", {"the layout": layout and str(layout), **settings})
+    if member.joiner:
+        layout = Layout.of(Status.await_first(member.roster.store).launched)
+    elif assembly.rank == 0:
+        set_heartbeat_timeout(member.roster.store, heartbeat_timeout)
+    layout = layout or _replica_per_host(member)
     with assembly.all_or_none("init"):
-        if layout.world_size != assembly.size:
+        if layout.world_size != member.roster.launched:
             raise ValueError(
                 f"layout {layout} needs {layout.world_size} ranks, "
                 f"but the job has {assembly.size}: start that many with torchrun"
             )
-        place = torch.device("cpu") if kind == "cpu" else _select_gpu(assembly.local_rank)
+        place = torch.device("cpu") if kind == "cpu" else _select_gpu(member.local_rank)
         load_kernels(place)
     if kind == "cpu":
-        return Job(assembly, layout, place)
-    _allow_shared_gpu(assembly, place)
-    return Job(assembly, layout, place, Nccl())
+        return Job(member, layout, Backend(place))
+    _allow_shared_gpu(member, place)
+    return Job(member, layout, Backend(place, Nccl()))
 
 
 def device_type(choice: str) -> str:
@@ -80,8 +121,17 @@ def device_type(choice: str) -> str:
     return "cpu"
 
 
-def _replica_per_host(assembly: Assembly) -> Layout:
-    firsts = assembly.collect("init", "hosts", assembly.rank if assembly.local_rank == 0 else None)
+def _obstacle_to_running_again() -> str | None:
+    if dist.is_initialized():
+        return "torch.distributed was started before init"
+    if multiprocessing.parent_process() is not None:
+        return "init was called in a child of multiprocessing"
+    return None
+
+
+def _replica_per_host(member: Member) -> Layout:
+    assembly = member.assembly
+    firsts = assembly.collect("init", "hosts", assembly.rank if member.local_rank == 0 else None)
     return Layout(tuple(stop - start for start, stop in pairwise([*firsts, assembly.size])))
 
 
@@ -91,11 +141,16 @@ def _select_gpu(local_rank: int) -> torch.device:
     return device
 
 
-def _allow_shared_gpu(assembly: Assembly, device: torch.device) -> None:
+def _allow_shared_gpu(member: Member, device: torch.device) -> None:
     """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
-    uuid = str(torch.cuda.get_device_properties(device).uuid)
-    sharing = assembly.collect("init", uuid, assembly.rank)
+    uuid, store = str(torch.cuda.get_device_properties(device).uuid), member.roster.store
+    store.append(f"users of {uuid}", f" {member.worker}")  # type: ignore[attr-defined]
+    member.assembly.barrier("init")
+    member.roster.refresh()
+    users = set(map(int, store.get(f"users of {uuid}").split()))
+    sharing = sorted(users & member.roster.live | {member.worker})
     if len(sharing) > 1:
-        os.environ["NCCL_HOSTID"] = f"{uuid}-{assembly.rank}"
-        if assembly.rank == sharing[0]:
-            warnings.warn(f"ranks {sharing} share one GPU, which is correct but slow", stacklevel=4)
+        os.environ["NCCL_HOSTID"] = f"{uuid}-{member.worker}"
+        if member.worker == sharing[0] or member.joiner:
+            message = f"workers {sharing} share one GPU, which is correct but slow"
+            warnings.warn(message, stacklevel=4)

@@ -1,13 +1,11 @@
-"""A training step over replicas of any degrees."""
+"""A training step over replicas of any degrees, which commits whatever dies on the way."""
 
 from __future__ import annotations
 
 import math
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,31 +13,14 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ntp_ext.comm import Job, Refusal
-from ntp_ext.plan import split_batch
-from ntp_ext.reshard import ReshardScheduler
-from ntp_ext.runtime.objective import Batch, causal_lm_loss, count_targets
+from ntp_ext.plan import Policy
+from ntp_ext.runtime.objective import Batch, choose_objective, digest
 from ntp_ext.runtime.optimizers import check_optimizer, settings_of
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank.
-
-    Attributes:
-        step: Counts from 1, and includes skipped steps.
-        loss: The mean over the global batch's labelled tokens.
-        grad_norm: The global norm before clipping.
-        tokens: Labelled tokens in the global batch.
-        samples: How many samples each replica took.
-        skipped: Why the weights and the learning rate were left alone, if they were.
-    """
-
-    step: int
-    loss: float
-    grad_norm: float
-    tokens: int
-    samples: tuple[int, ...]
-    skipped: str | None = None
+from ntp_ext.runtime.recovery import Recovery
+from ntp_ext.runtime.results import ALREADY_TRAINED, Change, RolledBack, StepResult
+from ntp_ext.runtime.stepper import Stepper, StepSettings
+from ntp_ext.state import Checkpoints, TrainingState
+from ntp_ext.state.training import random_state, set_random_state
 
 
 class Trainer:
@@ -50,12 +31,20 @@ class Trainer:
         micro_batch: The most samples in one forward pass. By default, a replica's whole share.
         lr_scheduler: Stepped after every update.
         compute_dtype: bfloat16 runs forward under autocast. Weights and gradients stay fp32.
-        speeds: Each replica's relative speed, which sets its share. By default, its degree.
+        checkpoints: Where to save, and to resume from.
+        policy: What to do about a replica that has lost ranks. By default it shrinks.
+        on_change: Called on every rank after a death, a drain or a join. It must not
+            communicate. By default, rank 0 logs a warning.
+        speeds: Each replica's relative speed at launch, which sets its share. By default, its
+            degree.
         loss_fn: `loss_fn(model, samples)` gives the summed loss of some samples, and
             `count_fn(batch)` the number of terms in a batch. By default both are those of a
             transformers causal language model.
         reshard: Keyword arguments for the `ReshardScheduler`, such as `bucket_bytes`.
         assume_elementwise: Accept an optimizer that is not known to be element-wise.
+
+    Attributes:
+        steps: How far this process is in the data: the next batch is that of step `steps + 1`.
     """
 
     def __init__(
@@ -68,6 +57,9 @@ class Trainer:
         micro_batch: int | None = None,
         lr_scheduler: LRScheduler | None = None,
         compute_dtype: torch.dtype = torch.float32,
+        checkpoints: Checkpoints | None = None,
+        policy: Policy | None = None,
+        on_change: Callable[[Change], object] | None = None,
         speeds: Sequence[float] | None = None,
         loss_fn: Callable[[Any, Batch], Tensor] | None = None,
         count_fn: Callable[[Batch], int] | None = None,
@@ -78,121 +70,95 @@ class Trainer:
         self.optimizer = optimizer
         self.job = job
         self.steps = 0
-        self._max_grad_norm = max_grad_norm
-        self._micro_batch = micro_batch
-        self._lr_scheduler = lr_scheduler
-        self._compute_dtype = compute_dtype
-        self._speeds = job.layout.degrees if speeds is None else tuple(speeds)
+        speeds = job.launched.degrees if speeds is None else tuple(speeds)
+        settings = StepSettings(max_grad_norm, micro_batch, compute_dtype, speeds, reshard or {})
         with job.assembly.all_or_none("Trainer"):
             check_optimizer(optimizer, model, assume_elementwise)
-            self._check_settings()
-            self._loss, self._count = _objective(model, loss_fn, count_fn)
-        job.assembly.agree(
-            "Trainer",
-            settings_of(optimizer, model)
-            | {"max_grad_norm": max_grad_norm, "micro_batch": micro_batch}
-            | {"compute_dtype": compute_dtype, "speeds": self._speeds},
+            settings.check(job)
+            objective = choose_objective(model, loss_fn, count_fn)
+            self._state = TrainingState(model, optimizer, lr_scheduler, job)
+            self._state.ledger()  # refuses now what a save or a join could not encode
+        job.assembly.agree("Trainer", settings_of(optimizer, model) | vars(settings))
+        self._stepper = Stepper(self._state, job, settings, *objective)
+        self._recovery = Recovery(
+            self._stepper, self._state, job, policy or Policy(), checkpoints, on_change
         )
-        self._reshard = ReshardScheduler(model, job, **reshard or {})
-        self._interrupted = False
+
+    @property
+    def membership(self) -> Change | None:
+        """The latest change, or else the start. None on a joining worker until it is seated."""
+        return self._recovery.latest
+
+    def run(
+        self, batches: Iterable[Batch] | Callable[[int], Iterable[Batch]]
+    ) -> Iterator[StepResult]:
+        """Train on all of `batches`, going to wherever a resume, a join or a rollback says.
+
+        Args:
+            batches: The global batches from step 1 on, in an order that repeats. Or a function
+                that gives them from a given index on, which saves passing over the earlier ones.
+        """
+        self._recovery.await_seat()
+        while True:
+            # To check an iterable's order, `step` is given the last batch that was trained on.
+            self._seek(self._state.steps if callable(batches) else max(self._state.steps - 1, 0))
+            source = batches(self.steps) if callable(batches) else islice(batches, self.steps, None)
+            try:
+                for batch in source:
+                    if (result := self.step(batch)).skipped != ALREADY_TRAINED:
+                        yield result
+                return
+            except RolledBack:
+                if isinstance(batches, Iterator):
+                    raise
 
     def step(self, batch: Batch) -> StepResult:
-        """Train on a global batch: the same tensors on every rank, with samples first."""
-        if self._interrupted:
+        """Train on a global batch: the same tensors on every rank, with samples first.
+
+        It returns once the step has committed. The n-th call is step n, so after a resume or a
+        join, the calls for steps that the job has done already return at once.
+        """
+        state, stepper, recovery = self._state, self._stepper, self._recovery
+        if stepper.midway:
             raise RuntimeError("an earlier step failed midway, and ranks cannot resume it together")
-        self._check_in_step(batch)
-        sizes = {len(tensor) for tensor in batch.values()}
-        if len(sizes) != 1:
-            raise ValueError(f"a batch's tensors must have one number of samples, not {sizes}")
-        shares = split_batch(sizes.pop(), self._speeds)
-        tokens = int(self._count(batch))
-        self._interrupted = True
-        if not self.model.training:
-            self.model.train()
-        self.model.zero_grad()
-        loss, norm, skipped = 0.0, 0.0, None
-        if tokens == 0:
-            skipped = "no labelled tokens"
-        else:
-            term = self._backward(batch, shares[self.job.replica], tokens)
-            totals = self._reshard.finish(term, max_grad_norm=self._max_grad_norm)
-            loss, norm = totals.loss, totals.grad_norm
-            if not math.isfinite(norm):
-                skipped = "non-finite gradient"
-        if not skipped:
-            self.optimizer.step()
-            if self._lr_scheduler:
-                self._lr_scheduler.step()
-        self.steps += 1
-        self._interrupted = False
-        return StepResult(self.steps, loss, norm, tokens, tuple(map(len, shares)), skipped)
-
-    def _backward(self, batch: Batch, share: range, tokens: int) -> Tensor:
-        """Accumulate this replica's gradient, and return its term of the loss."""
-        device = self.job.device
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        size = self._micro_batch or max(len(share), 1)
-        for start in share[::size]:
-            stop = min(start + size, share.stop)
-            samples = {name: tensor[start:stop].to(device) for name, tensor in batch.items()}
-            with torch.autocast(device.type, torch.bfloat16, self._compute_dtype != torch.float32):
-                loss = self._loss(self.model, samples) / tokens
-            with nullcontext() if stop == share.stop else self._reshard.no_sync():
-                loss.backward()
-            total += loss.detach()
-        return total
-
-    def _check_in_step(self, batch: Batch) -> None:
-        """Ranks with their own batches, as under DDP, would hang or train on nonsense."""
-        rates = [float(group.get("lr", 0)) for group in self.optimizer.param_groups]
-        digests = {"the batch": _digest(batch), "the learning rate": _crc(rates)}
-        own = torch.tensor(list(digests.values()), device=self.job.device)
-        bounds = self.job.world.all_reduce(torch.stack([own, -own]), "max")
-        self.job.wait()
-        for name, equal in zip(digests, (bounds[0] == -bounds[1]).tolist(), strict=True):
-            if not equal:
-                raise Refusal(
-                    f"ranks disagree on {name} in step {self.steps + 1}: "
-                    "every rank must pass the same global batch and follow the same schedule"
-                )
-
-    def _check_settings(self) -> None:
-        if self._max_grad_norm is not None and not self._max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm must be positive or None, not {self._max_grad_norm}")
-        if self._micro_batch is not None and self._micro_batch < 1:
-            raise ValueError(f"micro_batch must be positive or None, not {self._micro_batch}")
-        if self._compute_dtype not in (torch.float32, torch.bfloat16):
-            raise ValueError(
-                f"compute_dtype must be float32 or bfloat16, not {self._compute_dtype}"
+        fingerprint, stepper.result = digest(batch), None
+        recovery.await_seat()
+        self._seek(self.steps)
+        random = random_state(state.device)
+        while state.steps == self.steps:
+            try:
+                recovery.begin_step()
+                stepper.attempt(batch, fingerprint, recovery.is_asked)
+                recovery.end_step()
+                break
+            except Exception as error:
+                if not recovery.survives(error):
+                    raise
+            recovery.regroup("ready")
+            if state.steps == self.steps:
+                set_random_state(random, state.device)
+                self._seek(self.steps)
+        if state.steps < self.steps:
+            self.steps = state.steps
+            raise RolledBack(state.steps)
+        self._seek(self.steps + 1)
+        if stepper.result:
+            return stepper.result
+        proven = self.job.member.proven  # the job finds a joining worker out, and sends it away
+        if self.steps == state.steps and state.last["batch"] != fingerprint and proven:
+            raise Refusal(
+                f"batch {self.steps} is not the one that the checkpoint was trained on. Pass the "
+                "same batches in the same order from step 1 on, or give trainer.run a function"
             )
-        if len(split_batch(0, self._speeds)) != len(self.job.layout.degrees):
-            raise ValueError(f"speeds needs one number for each replica of {self.job.layout}")
+        return StepResult(self.steps, math.nan, math.nan, 0, (), ALREADY_TRAINED)
 
+    def save(self) -> Path:
+        """Write a checkpoint now, and return it once it is complete. All ranks call this."""
+        return self._recovery.save()
 
-def _objective(
-    model: Any,
-    loss_fn: Callable[[Any, Batch], Tensor] | None,
-    count_fn: Callable[[Batch], int] | None,
-) -> tuple[Callable[[Any, Batch], Tensor], Callable[[Batch], int]]:
-    if loss_fn and count_fn:
-        return loss_fn, count_fn
-    if loss_fn or count_fn or not hasattr(model, "get_input_embeddings"):
-        raise ValueError("a model or a loss of your own needs both loss_fn and count_fn")
-    return causal_lm_loss, partial(count_targets, model.get_input_embeddings().num_embeddings)
-
-
-def _digest(batch: Batch) -> int:
-    """Of shapes and of each sample's sum of bit patterns: far cheaper than a hash of every byte."""
-    summary: list[object] = []
-    for name, tensor in sorted(batch.items()):
-        if not isinstance(tensor, Tensor) or tensor.dim() == 0:
-            raise ValueError(f"the batch's {name!r} must be a tensor with samples first")
-        rows = tensor.detach().unsqueeze(-1).flatten(1)
-        if rows.is_floating_point() and rows.numel():
-            rows = rows.contiguous().view(torch.int16)
-        summary += [name, tensor.shape, rows.sum(1).tolist()]
-    return _crc(summary)
-
-
-def _crc(values: object) -> int:
-    return zlib.crc32(repr(values).encode())
+    def _seek(self, position: int) -> None:
+        """A state from elsewhere brings its random state, which holds from its own step on."""
+        self.steps = position
+        if self._state.adopted and position == self._state.steps:
+            set_random_state(self._state.random, self._state.device)
+            self._state.adopted = False

@@ -1,0 +1,42 @@
+"""`ntp-ext export`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ntp_ext.cli.errors import one_line_errors
+
+
+def export(
+    source: Annotated[
+        Path, typer.Argument(help="A checkpoint; or a run or a folder of them, for the newest.")
+    ],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
+) -> None:
+    """Turn a checkpoint into a plain transformers model."""
+    from ntp_ext.cli.folder import TOKENIZER, RunFolder
+    from ntp_ext.state.export import export_model
+    from ntp_ext.state.manifest import Checkpoint, DamagedCheckpoint, checkpoints_in
+
+    with one_line_errors():
+        if not source.is_dir():
+            raise ValueError(f"{source} is not a folder")
+        if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+            raise ValueError(f"{out} is not an empty folder: choose another")
+        found = checkpoints_in(source) or checkpoints_in(RunFolder(source).checkpoints)
+        if not found and not any([*source.glob("rank-*"), *source.glob("manifest.json")]):
+            raise ValueError(f"{source} holds no checkpoint")
+        path = found[0] if found else source.absolute()
+        try:
+            checkpoint = Checkpoint(path)
+            export_model(checkpoint, out)
+        except DamagedCheckpoint as error:
+            older = [each for each in checkpoints_in(path.parent) if each.name < path.name]
+            raise ValueError(f"{error}. Try the older {older[0]}" if older else error) from None
+        for file in (path.parent / TOKENIZER).glob("*"):
+            (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
+    kind = "model" if checkpoint.content["model_files"] else "state dict"
+    typer.echo(f"the {kind} of step {checkpoint.content['ledger']['steps']} is in {out}")

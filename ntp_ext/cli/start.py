@@ -1,0 +1,83 @@
+"""Starting the workers of `ntp-ext train`, or being one that something else started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ntp_ext.cli.folder import RunFolder
+from ntp_ext.cli.settings import Settings
+from ntp_ext.comm import Member
+from ntp_ext.plan import Layout
+from ntp_ext.runtime.address import ORDERS
+from ntp_ext.runtime.launch import Launch, fork_server, run_worker
+from ntp_ext.runtime.scripts import supervise_rank
+from ntp_ext.runtime.start import device_type, enter, lacks_supervisor
+
+DEMO_TP = "4,3"
+MAX_LOCAL_RANKS = 128
+
+
+def start_training(settings: Settings, has_out: bool) -> int:
+    """Returns the exit status."""
+    if lacks_supervisor():
+        return supervise_rank(sys.orig_argv[1:])
+    settings.check()
+    if not os.environ.get(ORDERS):
+        return _start_workers(settings)
+    run_worker(enter(settings.timeout), partial(_read_and_train, settings, has_out))
+    return 0
+
+
+def _start_workers(settings: Settings) -> int:
+    """Check all that can be checked in this one process first."""
+    folder = RunFolder(settings.out)
+    record = folder.check(settings)
+    default = record.layout if record else DEMO_TP
+    layout = Layout.of(default if settings.tp is None else settings.tp)
+    if layout.world_size > MAX_LOCAL_RANKS:
+        raise ValueError(
+            f"layout {layout} has {layout.world_size} ranks, and one host takes at most "
+            f"{MAX_LOCAL_RANKS}: start it on several with torchrun"
+        )
+    settings.failures(layout.world_size, settings.steps)
+    # Importing transformers may touch CUDA, so on a GPU each rank does that for itself.
+    on_cpu = device_type(settings.device) == "cpu"
+    modules = (
+        ["ntp_ext.cli.rank", "transformers.models.llama.modeling_llama"] if on_cpu else ["torch"]
+    )
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # ends the server too
+    with fork_server(modules):
+        from ntp_ext.cli.inputs import read_inputs
+        from ntp_ext.cli.rank import run_rank
+
+        inputs = read_inputs(settings)
+        if record:
+            record.check_data(inputs.checksum())
+        work = partial(run_rank, settings, layout, inputs)
+        return Launch(work, layout.world_size, settings.timeout).run()
+
+
+def _read_and_train(settings: Settings, has_out: bool, member: Member) -> None:
+    from ntp_ext.cli.inputs import read_inputs
+    from ntp_ext.cli.rank import run_rank
+
+    assembly, record = member.assembly, None
+    assembly.agree("train", settings.shared() | {"having --out": has_out})
+    if not has_out:  # the default has the time in it
+        settings = replace(settings, out=Path(assembly.broadcast(str(settings.out.absolute()))))
+    with assembly.all_or_none("train"):
+        layout = None if settings.tp is None else Layout.of(settings.tp)
+        folder = RunFolder(settings.out)
+        if assembly.rank == 0:
+            record = folder.read_record() if member.joiner else folder.check(settings)
+    with assembly.all_or_none("train"):
+        inputs = read_inputs(settings)
+        if record:
+            record.check_data(inputs.checksum())
+    assembly.agree("train", inputs.shared())
+    run_rank(settings, layout, inputs, member)

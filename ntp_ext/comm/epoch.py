@@ -1,0 +1,100 @@
+"""One membership of a job, with all that ends when it does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed import Store
+
+from ntp_ext.comm.board import Board
+from ntp_ext.comm.communicator import Communicator, Solo
+from ntp_ext.comm.errors import CommunicationError
+from ntp_ext.comm.gloo import GlooCommunicator
+from ntp_ext.comm.nccl import NcclCommunicator
+from ntp_ext.comm.watchdog import Watchdog
+from ntp_ext.native import Nccl
+
+
+class Backend(NamedTuple):
+    """gloo, unless there is an `nccl`."""
+
+    device: torch.device
+    nccl: Nccl | None = None
+
+
+class Epoch:
+    """Its number is the length of the job's log when it began. Nothing outlives it, so a rank
+    that was left behind in one epoch cannot reach those in the next."""
+
+    def __init__(self, store: Store, number: int, timeout: float) -> None:
+        self.number = number
+        self.board = Board(store, number, timeout)
+        self.aborted = False
+        self._groups: list[Communicator] = []
+        self._changing_groups = threading.Lock()
+        self._watchdog: Watchdog | None = None
+
+    def connect(self, name: str, rank: int, size: int, backend: Backend) -> Communicator:
+        """A group of the `size` ranks that pass this `name`."""
+        if size == 1:
+            return Solo()
+        group: Communicator
+        if backend.nccl:
+            # gloo times its operations out by itself.
+            self._watchdog = self._watchdog or Watchdog(self._check, self.abort, self.board.timeout)
+            group = NcclCommunicator(
+                self.board, name, rank, size, backend.device, backend.nccl, self._watchdog
+            )
+        else:
+            group = GlooCommunicator(self.board, name, rank, size)
+        with self._changing_groups:
+            self._groups.append(group)
+        if self.aborted:
+            self.abort()
+        group.connect()
+        return group
+
+    def forget(self, groups: Sequence[Communicator]) -> None:
+        """Stop checking `groups`, whose peers may now hang up."""
+        with self._changing_groups:
+            self._groups = [group for group in self._groups if group not in groups]
+
+    @property
+    def groups(self) -> list[Communicator]:
+        return list(self._groups)
+
+    def wait(self, device: torch.device) -> None:
+        """Wait for the current stream, and raise if any communicator has failed."""
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        try:
+            self._check()
+        except RuntimeError as error:
+            self.abort()
+            cause = (self._watchdog and self._watchdog.failure) or error
+            raise CommunicationError(str(cause)) from error
+
+    def abort(self) -> None:
+        """Release every communicator at once, from any thread. Waiting operations raise."""
+        self.aborted = True
+        if self._watchdog:
+            self._watchdog.stop()
+        release(self.groups)
+
+    def interrupt(self, cause: str, store: Store) -> None:
+        """Abort, and end the waits in the store too, through the caller's own connection."""
+        self.board.interrupt(cause, store)
+        self.abort()
+
+    def _check(self) -> None:
+        with self._changing_groups:
+            for group in self._groups:
+                group.check()
+
+
+def release(groups: Sequence[Communicator]) -> None:
+    NcclCommunicator.abort_together(groups)
+    GlooCommunicator.abort_together(groups)

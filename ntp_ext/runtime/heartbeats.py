@@ -1,0 +1,102 @@
+"""Noticing that a host has gone: the others' from the store's side, and the store's from theirs.
+
+Silence is counted in beats that the observer itself made, so no clocks are compared, and a job
+that is suspended as a whole loses no worker.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.distributed import Store
+
+from ntp_ext.comm.member import GLANCE_SECONDS
+
+HEARTBEAT_TIMEOUT = 10.0
+LEAST_TIMEOUT = 1
+BEATS_PER_TIMEOUT = 10
+STORE_PATIENCE = 3  # timeouts; by then the job has long gone on without this host
+
+
+def check_heartbeat_timeout(seconds: float) -> None:
+    if not LEAST_TIMEOUT <= seconds < math.inf:
+        raise ValueError(f"the heartbeat timeout must be at least {LEAST_TIMEOUT} s, not {seconds}")
+
+
+def set_heartbeat_timeout(store: Store, seconds: float) -> None:
+    """Workers get it as an argument, and tell their supervisors."""
+    store.set("heartbeat timeout", str(seconds))
+
+
+def has_signed_off(store: Store, worker: int) -> bool:
+    return store.check([f"signed off/{worker}"])
+
+
+class Heartbeats:
+    """
+    Attributes:
+        lost: Whether any worker has gone silent.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.timeout = HEARTBEAT_TIMEOUT
+        self.lost = False
+        self._store: Any = store  # torch's type stubs lack `multi_get`
+        self._told = False
+        self._seen: dict[int, tuple[bytes, int]] = {}  # the last count, and for how many beats
+        self._stalled = 0
+
+    def send(self, workers: Iterable[int]) -> None:
+        if not self._told and self._store.check(["heartbeat timeout"]):
+            self.timeout, self._told = float(self._store.get("heartbeat timeout")), True
+        for worker in workers:
+            self._store.add(f"beat/{worker}", 1)
+
+    def silent(self, workers: Iterable[int]) -> list[int]:
+        """Call this once a beat. A worker whose supervisor has yet to start is not silent."""
+        started = [w for w in workers if w in self._seen or self._store.check([f"beat/{w}"])]
+        counts = self._store.multi_get([f"beat/{worker}" for worker in started]) if started else []
+        before, self._seen = self._seen, {}
+        for worker, count in zip(started, counts, strict=True):
+            last, beats = before.get(worker, (b"", 0))
+            self._seen[worker] = count, beats + 1 if count == last else 0
+        silent = [worker for worker, (_, beats) in self._seen.items() if beats >= BEATS_PER_TIMEOUT]
+        self.lost |= bool(silent)
+        return silent
+
+    def sign_off(self, workers: Iterable[int]) -> None:
+        for worker in workers:
+            self._store.set(f"signed off/{worker}", "")
+
+    def await_sign_off(self, workers: Iterable[int]) -> None:
+        deadline = time.monotonic() + self.timeout
+        for worker in workers:
+            while not has_signed_off(self._store, worker) and time.monotonic() < deadline:
+                time.sleep(GLANCE_SECONDS)
+
+    def progress(self) -> None:
+        self._stalled = 0
+
+    @contextmanager
+    def guard(self, give_up: Callable[[], None]) -> Iterator[None]:
+        """Call `give_up` from a thread if `progress` is not called for several timeouts."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(self.timeout / BEATS_PER_TIMEOUT):
+                self._stalled += 1
+                if self._stalled > STORE_PATIENCE * BEATS_PER_TIMEOUT:
+                    give_up()
+
+        thread = threading.Thread(target=watch, name="ntp-store-guard", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

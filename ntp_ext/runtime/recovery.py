@@ -1,0 +1,344 @@
+"""From an interrupted epoch to the next one that can train.
+
+All live workers meet on the same log, and say what they hold. One of them decides the seats. Those
+a step behind roll forward, state moves, and the seated connect. An interruption anywhere in this
+starts it again, from whatever the survivors then hold.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ntp_ext.comm import Assembly, CommunicationError, Job, JobFailure, Refusal
+from ntp_ext.comm.assembly import Absence
+from ntp_ext.comm.roster import FOREVER, Event
+from ntp_ext.plan import Policy, plan_migration
+from ntp_ext.plan.migration import Holding, Migration
+from ntp_ext.plan.seating import Seating
+from ntp_ext.reshard.scheduler import BUCKET_BYTES
+from ntp_ext.runtime.results import Change, RolledBack, StepResult
+from ntp_ext.runtime.roll_call import Decision, Report, RollCall, Situation
+from ntp_ext.runtime.standing import Standing
+from ntp_ext.runtime.stepper import OutOfStep, Stepper
+from ntp_ext.state import Checkpoints, TrainingState
+from ntp_ext.state.checkpoints import Archive
+from ntp_ext.state.codec import decode, encode
+from ntp_ext.state.migration import migrate
+
+MAX_STRIKES = 4  # more interruptions of one step are likelier a bug or a bad sample than hardware
+NAMED_GAPS = 3
+
+
+class Recovery:
+    """The `Keeper` of a job that has a Trainer.
+
+    Attributes:
+        latest: The latest change, or else the start.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        state: TrainingState,
+        job: Job,
+        policy: Policy,
+        checkpoints: Checkpoints | None,
+        on_change: Callable[[Change], object] | None,
+    ) -> None:
+        self.latest: Change | None = None
+        self._stepper = stepper
+        self._state = state
+        self._job = job
+        self._member = job.member
+        self._policy = policy
+        self._archive = checkpoints and Archive(checkpoints, state, job)
+        self._on_change = on_change or self._log
+        self._on_trial = False
+        self._began = time.perf_counter()
+        self._notes: list[str] = []
+        pace = checkpoints and (checkpoints.every, checkpoints.keep)
+        shared = {"the policy": policy, "checkpoints' every and keep": pace}
+        with job.assembly.all_or_none("Trainer"):
+            self._check_policy()
+        job.assembly.agree("Trainer", shared)
+        self._standing = Standing(state, job, policy, shared | vars(stepper.settings))
+        state.headroom = len(job.launched.degrees) > 1 and policy.on_failure != "drop"
+        if job.keeper:
+            job.keeper.flush()
+        self._start() if job.member.seated else state.discard()
+        job.keeper = self
+
+    @property
+    def is_asked(self) -> bool:
+        return self._standing.is_asked
+
+    def await_seat(self) -> None:
+        """On a joining worker, ask for a seat, and return once it has one and its state."""
+        if not self._member.seated:
+            self._standing.apply()
+            self.regroup("ready", interrupted=False)
+
+    def begin_step(self) -> None:
+        self._began = time.perf_counter()
+
+    def end_step(self) -> None:
+        self._on_trial, self._member.proven = False, True
+        self._state.reserve((self._job.degree, self._job.shard))
+        self._standing.publish_progress()
+        if self._archive:
+            self._archive.save_if_due()
+
+    def save(self) -> Path:
+        if not self._archive:
+            raise ValueError("this Trainer has nowhere to save: give it checkpoints")
+        return self._job.retry(self._archive.save)
+
+    def flush(self) -> None:
+        if self._archive:
+            self._archive.flush()
+
+    def survives(self, error: Exception) -> bool:
+        epoch = self._member.epoch
+        if isinstance(error, OutOfStep) and self._on_trial:  # the newcomers are taken to be wrong
+            if not self._member.proven:
+                self._standing.withdraw(str(error))
+        # After an abort a GPU's results are garbage, which can raise anything.
+        elif self._is_final(error) or not (epoch.aborted or isinstance(error, CommunicationError)):
+            return False
+        epoch.abort()
+        self._member.die_of_device_fault(error)
+        self._standing.trouble = str(error).splitlines()[0] if str(error) else repr(error)
+        return True
+
+    def recover(self, closing: bool) -> None:
+        steps, self._began = self._state.steps, time.perf_counter()
+        self.regroup("closing" if closing else "between")
+        if self._state.steps != steps:
+            raise RolledBack(self._state.steps)
+
+    def regroup(self, situation: Situation, interrupted: bool = True) -> None:
+        """Returns once this worker is seated in an epoch that can train, or the job has ended."""
+        member, fruitless = self._member, 0
+        while True:
+            if interrupted:
+                member.post("regroup", f"gave up its connections ({self._standing.trouble})")
+            try:
+                if self._try_epoch(situation):
+                    return
+                interrupted = False
+                member.await_news()
+            except CommunicationError as error:
+                member.epoch.abort()
+                member.die_of_device_fault(error)
+                member.roster.refresh()
+                news = member.roster.events[member.epoch.number :]
+                fruitless = 0 if any(e.kind != "regroup" for e in news) else fruitless + 1
+                if fruitless > MAX_STRIKES:
+                    raise JobFailure(f"the workers cannot connect to each other: {error}") from None
+                interrupted, self._standing.trouble = (
+                    not news or not member.calling_roll,
+                    str(error),
+                )
+
+    def _is_final(self, error: Exception) -> bool:
+        deliberate = isinstance(error, Refusal | JobFailure | RolledBack)
+        return deliberate or self._job.closed or self._stepper.torn
+
+    def _check_policy(self) -> None:
+        if self._policy.on_failure == "restart" and not self._archive:
+            raise ValueError("the policy to restart needs checkpoints to restart from")
+        if min(self._job.launched.degrees) < (least := self._policy.min_tp):
+            raise ValueError(f"layout {self._job.launched} starts below min_tp of {least}")
+
+    def _start(self) -> None:
+        job, state, checkpoint = self._job, self._state, None
+        reports = list(
+            map(Report.of, job.assembly.gather("Trainer", self._standing.report("ready")))
+        )
+        seating = Seating({}, {})
+        for report in reports:
+            seating.replicas.setdefault(report.candidate.home or 0, []).append(report.worker)
+        if self._archive:
+            self._archive.check_folder()
+            checkpoint = self._archive.restore()
+        self._stepper.prepare(seating)
+        state.reserve((job.degree, job.shard))
+        if self._archive and not checkpoint and self._policy.on_failure == "restart":
+            self._archive.save()
+        roll = RollCall(reports)
+        self.latest = self._describe(roll, seating, checkpoint)
+        self._standing.open(roll, seating)
+
+    def _try_epoch(self, situation: Situation) -> bool:
+        """False if this worker is a spare in it."""
+        member, state = self._member, self._state
+        workers = member.next_epoch()
+        self._stepper.halt()
+        self._standing.check_still_wanted()
+        has_committed = situation == "ready" and member.seated and self._stepper.result
+        roll = self._call_roll(workers, "between" if has_committed else situation)
+        everyone = member.among(workers, "everyone")
+        decision = self._decide(roll, everyone)
+        if roll.closing:
+            return self._finish()
+        seating, me = decision.seating, member.worker
+        if not seating.replicas:
+            story = [*member.roster.story(), *self._dropped(seating)]
+            raise JobFailure("no replica can go on: " + "; ".join(story))
+        migration = self._move_state(roll, seating)
+        everyone.barrier("the new layout")
+
+        self._standing.sit(seating)
+        if not member.seated:
+            state.discard()
+            self._standing.settle(roll)
+            # Only from within a step can its program skip ahead to a later one.
+            if me in decision.leavers or situation != "ready":
+                self._standing.leave()
+            return False
+        self._job.take_seat(member.among(seating.workers, "seated"), seating.layout)
+        checkpoint = None if migration else self._roll_back()
+        self._stepper.prepare(seating)
+        if self._archive:
+            self._archive.save_if_due()  # the last one may have lost a writer
+        self._job.assembly.barrier("the new epoch")
+
+        change = self._describe(roll, seating, checkpoint)
+        causes = (*self._standing.causes(), *decision.notes, *self._dropped(seating), *self._notes)
+        self.latest = replace(
+            change,
+            causes=causes or (f"the connections broke ({self._standing.trouble})",),
+            seconds=time.perf_counter() - self._began,
+            bytes_within=migration.bytes_within if migration else 0,
+            bytes_across=migration.bytes_across if migration else 0,
+        )
+        self._notes.clear()
+        self._on_trial = not all(roll.reports[worker].proven for worker in seating.workers)
+        self._standing.settle(roll)
+        self._standing.publish(roll, decision, causes)
+        self._on_change(self.latest)
+        if roll.at_boundary:
+            self._stop_if_due(roll, decision)
+        return True
+
+    def _call_roll(self, workers: list[int], situation: Situation) -> RollCall:
+        member = self._member
+        patience = member.timeout if member.seated else FOREVER  # a step may take any time
+        try:
+            report = self._standing.report(situation)
+            reports = member.among(workers, "roll").gather("the roll call", report, patience)
+        except Absence as absence:
+            for rank in absence.absent:
+                cause = f"hung: it did not answer a roll call within {member.timeout:g} s"
+                member.roster.post(Event("died", workers[rank], cause))
+            raise
+        member.roll_called()
+        return RollCall(list(map(Report.of, reports)))
+
+    def _decide(self, roll: RollCall, everyone: Assembly) -> Decision:
+        """Also brings this worker's ledger up to the furthest step."""
+        member, state, job = self._member, self._state, self._job
+        message = None
+        if member.worker == roll.chair:
+            stopping = bool(member.roster.stop)
+            decision = roll.decide(job.launched, self._policy, state.bytes_at, stopping)
+            uninformed = roll.ahead and len(roll.ahead) < len(roll.reports)
+            message = decision.to_json(), state.ledger() if uninformed else None
+        workers = list(roll.reports)
+        fields, ledger = everyone.broadcast(message, workers.index(roll.chair))
+        decision = Decision.of(fields)
+        if state.holding and state.steps < roll.steps:
+            assert state.steps == roll.steps - 1
+            self._stepper.roll_forward(decode(ledger["last"]))
+        self._stepper.release()
+        for seated in decision.seating.replicas.values() if roll.ahead else ():
+            newcomers = [worker for worker in seated if not roll.reports[worker].holding]
+            if newcomers:
+                # Dropout on replicated activations needs one random state in a replica.
+                mate = next((worker for worker in seated if worker not in newcomers), roll.chair)
+                random = everyone.broadcast(encode(state.random, "random"), workers.index(mate))
+                if member.worker in newcomers:
+                    state.adopt(ledger)
+                    state.random = decode(random)
+        return decision
+
+    def _move_state(self, roll: RollCall, seating: Seating) -> Migration | None:
+        """None if the state has to come from a checkpoint."""
+        state, member = self._state, self._member
+        parties = roll.parties(seating)
+        if not (parties[member.worker].target or state.holding):
+            return None
+        entries = state.entries()
+        widths = [state.tensor(entry).element_size() for entry in entries]
+        plan = plan_migration([entry.spec for entry in entries], widths, parties)
+        if plan.lost and roll.holders:
+            gaps = [f"{entries[i].spec.describe(gap)} of {entries[i].key}" for i, gap in plan.lost]
+            more = f" and {len(gaps) - NAMED_GAPS} more" if len(gaps) > NAMED_GAPS else ""
+            self._notes = [f"no worker holds {', '.join(gaps[:NAMED_GAPS])}{more}"]
+        bereaved = any(report.bereaved for report in roll.reports.values())
+        if plan.lost or (bereaved and self._policy.on_failure == "restart"):
+            state.discard()
+            return None
+        limit = self._stepper.settings.reshard.get("bucket_bytes", BUCKET_BYTES)
+        target = parties[member.worker].target
+        migrate(state, plan, target, member, self._job.backend, limit)
+        if target:
+            state.holding = Holding.of(target)
+        return plan
+
+    def _roll_back(self) -> Path:
+        causes = [*self._standing.causes(), *(self._notes or ["no worker holds the model"])]
+        try:
+            checkpoint = self._archive and self._archive.restore()
+        except Refusal as refusal:
+            raise JobFailure("; ".join([*causes, str(refusal)])) from None
+        if not checkpoint:
+            raise JobFailure("; ".join([*causes, "there is no checkpoint to go back to"]))
+        self._stepper.result = None
+        return checkpoint
+
+    def _finish(self) -> bool:
+        """Some rank is closing the job, so there is nothing left to recover for."""
+        self._member.leave("end", "ended the job")
+        if not self._member.seated:
+            raise SystemExit(0)
+        return True
+
+    def _stop_if_due(self, roll: RollCall, decision: Decision) -> None:
+        member, strikes = self._member, max(report.strikes for report in roll.reports.values())
+        stops = [e.status for e in member.roster.events[: member.epoch.number] if e.kind == "stop"]
+        status, step = max([decision.stop, *stops]), self._state.steps
+        if not status and strikes <= MAX_STRIKES:
+            return
+        member.proven = True
+        saved = f"step {step} is saved in {self.save()}" if self._archive else "nothing is saved"
+        if not status:
+            deaths = member.roster.story()[-strikes:] or [self._standing.trouble]
+            raise JobFailure(
+                f"step {step + 1} was interrupted {strikes} times, which looks like a fault of "
+                f"the program or of the batch: {'; '.join(deaths)}. So the job ends, and {saved}"
+            )
+        member.post("stop", "stopped the job", status)
+        if self._job.rank == 0:
+            logging.getLogger("ntp_ext").warning("stopped by a signal; %s", saved)
+        self._job.close()
+        raise SystemExit(status)
+
+    def _dropped(self, seating: Seating) -> list[str]:
+        news = seating.dropped.items() - self._standing.dropped.items()
+        return [f"replica {home} is dropped, as {cause}" for home, cause in sorted(news)]
+
+    def _describe(self, roll: RollCall, seating: Seating, checkpoint: Path | None) -> Change:
+        workers, last = seating.workers, self._state.last
+        pids = tuple(roll.reports[worker].pid for worker in workers)
+        result = StepResult(**last["result"]) if last else None
+        step = self._state.steps
+        return Change(seating.layout, tuple(workers), pids, step, result, checkpoint=checkpoint)
+
+    def _log(self, change: Change) -> None:
+        if self._job.rank == 0:
+            logging.getLogger("ntp_ext").warning("%s", change)

@@ -1,0 +1,262 @@
+"""The parent of some workers, which tells the job of their deaths and outlives them.
+
+torchrun ends every process when one dies, so what it starts has to be a supervisor.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from torch.distributed import DistError, Store
+
+from ntp_ext.comm import JobFailure, Refusal
+from ntp_ext.comm.member import RESPAWN
+from ntp_ext.comm.roster import FAILED, REFUSED, Event, Roster
+from ntp_ext.runtime.address import Orders
+from ntp_ext.runtime.heartbeats import BEATS_PER_TIMEOUT, Heartbeats
+from ntp_ext.runtime.status import Status
+
+TICK_SECONDS = 0.05
+LONGEST_TICK = 0.5  # any more is this process's own pause, and counts against no worker
+MAX_RESPAWNS = 3
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+    def poll(self) -> int | None: ...
+    def kill(self) -> None: ...
+    def wait(self) -> object: ...
+
+
+@dataclass
+class _Child:
+    orders: Orders
+    process: Process
+    pulse: socket.socket
+    respawns: int
+    silence: float | None = None  # None until its first pulse, as imports may take any time
+    hung_up: bool = False
+
+
+class Supervisor:
+    """
+    Args:
+        spawn: Starts a worker, with the socket that it is to send its pulse on.
+        has_store: The store lives and dies with this process or its host. So this supervisor
+            watches the others, and a signal to it stops the job, where elsewhere it drains.
+        grace: Seconds that workers get to exit by themselves once the job has failed.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        spawn: Callable[[Orders, socket.socket], Process],
+        has_store: bool,
+        grace: float,
+    ) -> None:
+        self.roster = Roster(store)
+        self.heartbeats = Heartbeats(store)
+        self._spawn = spawn
+        self._has_store = has_store
+        self._grace = grace
+        self._children: list[_Child] = []
+        self._workers: set[int] = set()
+        self._killed: list[Process] = []
+        self._statuses: list[int] = []
+        self._signals: list[int] = []
+        self._answered = False
+        self._stays = False  # until the job ends, as torchrun takes an early exit for its end
+
+    def run(self, orders: Sequence[Orders]) -> int:
+        """Returns the status to exit with, or raises why the job failed. No worker outlives it."""
+        self._stays = orders[0].worker < self.roster.launched
+        try:
+            with self._catching_signals():
+                for each in orders:
+                    self._start(each, respawns=0)
+                with self.heartbeats.guard(self._abandon):
+                    self._watch()
+                    try:
+                        return self._verdict()
+                    finally:
+                        self._sign_off()
+        except DistError as error:
+            raise JobFailure(_store_lost(error)) from None
+        finally:
+            for child in list(self._children):
+                self._kill(child)
+            for process in self._killed:
+                process.wait()
+
+    def _start(self, orders: Orders, respawns: int) -> None:
+        self._workers.add(orders.worker)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._children.append(_Child(orders, self._spawn(orders, theirs), ours, respawns))
+
+    def _watch(self) -> None:
+        last, since_beat, since_failure = time.monotonic(), float("inf"), 0.0
+        while not self._is_over() and len(self._signals) < 2 and since_failure <= self._grace:
+            pulses = select.poll()
+            for child in self._children:
+                if not child.hung_up:
+                    pulses.register(child.pulse, select.POLLIN)
+            dying = any(child.hung_up for child in self._children)
+            ready = {fd for fd, _ in pulses.poll(1000 * TICK_SECONDS / (10 if dying else 1))}
+            now = time.monotonic()
+            elapsed, last = min(now - last, LONGEST_TICK), now
+            for child in list(self._children):
+                self._inspect(child, elapsed, child.pulse.fileno() in ready)
+            if self._signals and not self._answered:
+                self._answer_signal()
+            since_beat += elapsed
+            if since_beat >= self.heartbeats.timeout / BEATS_PER_TIMEOUT:
+                self._beat()
+                since_beat = 0.0
+            if self.roster.outcome and self.roster.outcome.kind == "failed":
+                since_failure += elapsed
+            self.heartbeats.progress()
+
+    def _inspect(self, child: _Child, elapsed: float, readable: bool) -> None:
+        if child.silence is not None:
+            child.silence += elapsed
+        if readable:
+            child.silence, child.hung_up = 0.0, not child.pulse.recv(1 << 16)
+        worker, timeout = child.orders.worker, self.heartbeats.timeout
+        if (status := child.process.poll()) is not None:
+            self._children.remove(child)
+            child.pulse.close()
+            self._bury(child, status)
+        elif (child.silence or 0) > timeout:
+            self._kill(child)
+            self._bury(child, -signal.SIGKILL, f"froze: it gave no sign of life for {timeout:g} s")
+        elif (death := self.roster.excluded.get(worker)) and not death.status:
+            self._kill(child)
+            self._statuses += [] if self._stays else [FAILED]
+
+    def _bury(self, child: _Child, status: int, cause: str = "") -> None:
+        roster, worker = self.roster, child.orders.worker
+        cause = cause or _obituary(status)
+        if not roster.outcome:
+            roster.post(Event("died", worker, f"(pid {child.process.pid}) {cause}"))
+        if worker in roster.exited and status:
+            roster.post(Event("failed", None, f"worker {worker} {cause}", FAILED))
+        if status == RESPAWN and worker in roster.excluded and child.respawns < MAX_RESPAWNS:
+            if not roster.outcome and not self._signals:
+                orders = replace(child.orders, worker=roster.new_worker(), home=self._home(worker))
+                self._start(orders, child.respawns + 1)
+        elif not self._stays or (worker in roster.live | roster.exited):
+            self._statuses.append(status)
+
+    def _kill(self, child: _Child) -> None:
+        child.process.kill()
+        child.pulse.close()
+        self._children.remove(child)
+        self._killed.append(child.process)
+
+    def _beat(self) -> None:
+        roster = self.roster
+        if not roster.outcome:  # past that, the store may be gone
+            own = {child.orders.worker for child in self._children}
+            self.heartbeats.send(own)
+            roster.refresh()
+            for worker in self.heartbeats.silent(roster.live - own) if self._has_store else ():
+                cause = f"went silent with its host for {self.heartbeats.timeout:g} s"
+                roster.post(Event("died", worker, cause))
+        if roster.outcome or not roster.live:
+            self._dismiss_starters()
+
+    def _dismiss_starters(self) -> None:
+        for child in list(self._children):
+            if child.orders.worker not in self.roster.known:
+                self._kill(child)
+
+    def _answer_signal(self) -> None:
+        number, self._answered = self._signals[0], True
+        text, status = f"got {signal.Signals(number).name}", 128 + number
+        if self.roster.outcome:
+            self._signals.append(number)  # there is nothing left to save
+        elif self._has_store:
+            self.roster.post(Event("stop", None, f"the job {text}", status))
+        else:
+            for child in self._children:
+                self.roster.post(Event("drain", child.orders.worker, text, status))
+        self._dismiss_starters()
+
+    def _is_over(self) -> bool:
+        if self._children:
+            return False
+        dismissed = not self._stays or (self._answered and not self._has_store)
+        return dismissed or bool(self.roster.outcome) or not self.roster.live
+
+    def _verdict(self) -> int:
+        roster = self.roster
+        outcome = roster.outcome
+        if outcome and outcome.kind == "failed" and not (roster.stop and not self._trains()):
+            raise (Refusal if outcome.status == REFUSED else JobFailure)(outcome.text)
+        if len(self._signals) > 1:
+            return 128 + self._signals[0]
+        if roster.stop:
+            return roster.stop.status
+        if self._stays and not outcome and not roster.live:
+            deaths = roster.story(status.epoch if (status := Status.read(roster.store)) else 0)
+            if deaths or not roster.exited:
+                raise JobFailure("; ".join([*deaths, "the job did not recover from that"]))
+        return next((128 - s if s < 0 else s for s in self._statuses if s), 0)
+
+    def _sign_off(self) -> None:
+        """The store must stay until the other supervisors know how the job ended."""
+        with suppress(DistError):
+            self.heartbeats.sign_off(self._workers)
+            if self._has_store and len(self._signals) < 2:
+                self.heartbeats.await_sign_off(self.roster.known - self.roster.excluded.keys())
+
+    def _home(self, worker: int) -> int | None:
+        workers = status.workers if (status := Status.read(self.roster.store)) else ()
+        return next((each.replica for each in workers if each.worker == worker), None)
+
+    def _trains(self) -> bool:
+        """Before that, workers answer a stop by exiting, and a failure is only its echo."""
+        return Status.read(self.roster.store) is not None
+
+    def _abandon(self) -> None:
+        """The main thread is stuck in a call to the store, which has no timeout."""
+        print(f"error: {_store_lost('it does not answer')}", file=sys.stderr, flush=True)
+        for child in list(self._children):
+            child.process.kill()
+        os._exit(FAILED)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+        before = [signal.signal(n, lambda number, _: self._signals.append(number)) for n in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
+
+
+def _obituary(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def _store_lost(cause: object) -> str:
+    return (
+        f"lost the job's store ({str(cause).splitlines()[0]}). If the job is not running on "
+        "other hosts, start it again to resume from its last checkpoint"
+    )

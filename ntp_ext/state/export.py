@@ -1,0 +1,38 @@
+"""From a checkpoint to a plain model, in one process."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ntp_ext.models.export import ModelFolder
+from ntp_ext.state.codec import decode, dtype_of
+from ntp_ext.state.manifest import Checkpoint
+
+
+def export_model(checkpoint: Checkpoint, folder: Path, max_shard_size: int | str = "2GB") -> None:
+    """It holds one file's tensors at a time. If it fails, `folder` stays as it was."""
+    weights = {key: facts for key, facts in checkpoint.tensors.items() if facts["weight"]}
+    buffers = decode(checkpoint.content["ledger"]["buffers"])
+
+    def blank(key: str, device: str) -> Tensor:
+        facts = weights[key]
+        return torch.empty(facts["shape"], dtype=dtype_of(facts["dtype"]), device=device)
+
+    def read(key: str) -> Tensor:
+        if key in buffers:
+            return buffers[key]
+        tensor = blank(key, "cpu")
+        checkpoint.read(key, [range(tensor.numel())], tensor.view(-1))
+        return tensor.T.contiguous() if weights[key]["transposed"] else tensor
+
+    sizes = {key: blank(key, "meta").nbytes for key in weights}
+    sizes |= {key: buffer.nbytes for key, buffer in buffers.items()}
+    target = ModelFolder(folder, sizes, max_shard_size)
+    with target.tidy():
+        target.start(checkpoint.content["model_files"])
+        for file, keys in target.files.items():
+            target.write(file, {key: read(key) for key in keys})
+        target.publish()

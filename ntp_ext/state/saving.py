@@ -1,0 +1,183 @@
+"""Writing one checkpoint: every rank its own file, and the last to finish the manifest."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+import threading
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed import DistError
+
+from ntp_ext.comm import Job
+from ntp_ext.comm.roster import Roster
+from ntp_ext.models.export import describe
+from ntp_ext.plan.intervals import cover, offers_of
+from ntp_ext.state.codec import dtype_name
+from ntp_ext.state.manifest import (
+    MANIFEST,
+    Piece,
+    checkpoints_in,
+    checksum,
+    folder_name,
+    piece_name,
+    sealed,
+    step_of,
+)
+from ntp_ext.state.training import Entry, TrainingState
+
+
+class Saving:
+    """Copies this rank's part of `state` to host memory, and writes it on a thread.
+
+    No rank waits for another. If one dies first, the checkpoint never gets its name.
+
+    Attributes:
+        problem: Once `wait` returns, why the checkpoint failed, if this rank knows.
+    """
+
+    def __init__(self, state: TrainingState, job: Job, folder: Path, keep: int) -> None:
+        self.problem: str | None = None
+        self.path = folder / folder_name(state.steps)
+        self._keep = keep
+        self._size = job.layout.world_size
+        self._worker, self._roster_store = job.worker, job.member.roster.store
+        attempt = job.assembly.broadcast(uuid.uuid4().hex[:8])
+        self._store, self._key = job.assembly.epoch.board.store, f"save {attempt}"
+        self._staging = folder / f".{self.path.name}.{attempt}"
+        self._file = f"rank-{job.rank:05d}.safetensors"
+        self._place = [job.replica, job.shard]
+        entries = state.entries()
+        self._pieces = {
+            (entry.key, start): piece.to("cpu", copy=True)
+            for entry, start, piece in _own_pieces(state, entries, job)
+        }
+        self._pieces |= {(f"random:{name}", 0): value for name, value in state.random.items()}
+        self._outline = _outline(state, entries, job) if job.rank == 0 else None
+        self._thread = threading.Thread(target=self._run, name="ntp-checkpoint")
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            receipt = self._write()
+            self._store.append(f"{self._key}/receipts", json.dumps(receipt) + "\n")
+            if self._store.add(f"{self._key}/count", 1) == self._size:
+                lines = self._store.get(f"{self._key}/receipts").splitlines()
+                self._store.delete_key(f"{self._key}/receipts")
+                self._publish([json.loads(line) for line in lines])
+        except (OSError, DistError) as error:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            self.problem = f"cannot save the checkpoint {self.path}: {error}"
+            logging.getLogger("ntp_ext").warning("%s", self.problem)
+
+    def _write(self) -> dict[str, Any]:
+        pieces, self._pieces = self._pieces, {}
+        file = self._staging / self._file
+        try:
+            self._staging.mkdir(parents=True, exist_ok=True)
+            save_file({piece_name(*name): piece for name, piece in pieces.items()}, file)
+            file.chmod(self._staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+            _sync(file)
+            size = file.stat().st_size
+        except (OSError, SafetensorError) as error:
+            return {"problem": str(error)}
+        listed = [
+            (key, Piece(self._file, start, start + len(piece), checksum(piece)))
+            for (key, start), piece in pieces.items()
+        ]
+        receipt = {"file": self._file, "bytes": size, "place": self._place, "pieces": listed}
+        return receipt | {"outline": self._outline}
+
+    def _publish(self, receipts: list[dict[str, Any]]) -> None:
+        for receipt in receipts:
+            if "problem" in receipt:
+                raise OSError(receipt["problem"])
+            file = self._staging / receipt["file"]
+            if not file.is_file() or file.stat().st_size != receipt["bytes"]:
+                raise OSError(f"{file.name} is not there: all hosts must share the folder")
+        receipts.sort(key=lambda receipt: receipt["place"])
+        content = receipts[0]["outline"]
+        content["random"] = [[{} for _ in range(degree)] for degree in content["tp"]]
+        for receipt in receipts:
+            replica, shard = receipt["place"]
+            for key, piece in receipt["pieces"]:
+                if key in content["tensors"]:
+                    content["tensors"][key]["pieces"].append(piece)
+                else:
+                    content["random"][replica][shard][key.removeprefix("random:")] = piece
+        (self._staging / MANIFEST).write_text(sealed(content), "utf-8")
+        _sync(self._staging / MANIFEST)
+        _sync(self._staging)
+        roster = Roster(self._roster_store)
+        roster.refresh()
+        if self.path.exists() or self._worker not in roster.live:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            return
+        self._staging.rename(self.path)
+        _sync(self.path.parent)
+        _prune(self.path, self._keep)
+
+
+def _own_pieces(
+    state: TrainingState, entries: list[Entry], job: Job
+) -> Iterator[tuple[Entry, int, Tensor]]:
+    """Replicas take turns with the tensors, and in one the first holder writes an element."""
+    for entry in entries[job.replica :: len(job.layout.degrees)]:
+        held = [entry.spec.intervals(job.degree, shard) for shard in range(job.shard + 1)]
+        offers = (offer for shard, own in enumerate(held) for offer in offers_of(shard, own))
+        flat = state.tensor(entry).view(-1)
+        for shard, start, offset, numel in cover([range(entry.spec.numel)], offers)[0]:
+            if shard == job.shard:
+                yield entry, start, flat[offset : offset + numel]
+
+
+def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, Any]:
+    """The manifest, but for the pieces."""
+    tensors = {
+        entry.key: {
+            "shape": entry.spec.shape,
+            "transposed": entry.spec.transposed,
+            "dtype": dtype_name(state.tensor(entry).dtype),
+            "weight": entry.slot is None,
+            "pieces": [],
+        }
+        for entry in entries
+    }
+    return {
+        "tp": job.layout.degrees,
+        "identity": state.identity(),
+        "model_files": describe(state.model),
+        "ledger": state.ledger(),
+        "tensors": tensors,
+    }
+
+
+def _prune(newest: Path, keep: int) -> None:
+    folder = newest.parent
+    for old in [path for path in checkpoints_in(folder) if step_of(path) <= step_of(newest)][keep:]:
+        # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+        shutil.rmtree(old.rename(folder / f".{old.name}.{uuid.uuid4().hex[:8]}"), True)
+    for path in folder.iterdir():
+        leftover = re.fullmatch(r"\.step-([0-9]+)\.[0-9a-f]{8}", path.name)
+        if leftover and int(leftover[1]) < step_of(newest):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

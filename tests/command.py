@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -33,17 +34,27 @@ class Running:
         """The exit status and all output."""
         status = self.process.wait(LIMIT)
         wait_until(lambda: not self.family(), linger, "processes outlived the command")
-        self._output.seek(0)
-        return status, self._output.read()
+        return status, self.output()
+
+    def await_output(self, pattern):
+        deadline = time.monotonic() + LIMIT / 2
+        while not (match := re.search(pattern, self.output())):
+            assert time.monotonic() < deadline, f"no {pattern!r} in:\n{self.output()[-4000:]}"
+            time.sleep(0.05)
+        return match
+
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
 
 
 @contextmanager
-def start(*arguments, cwd=None):
+def start(*arguments, cwd=None, within=()):
+    """Python with `arguments`, under the command `within`."""
     mark = uuid.uuid4().hex
     environment = os.environ | {"NTP_TEST_MARK": mark, "HF_HUB_OFFLINE": "1"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with TemporaryFile("w+") as output:
-        command = [sys.executable, *map(str, arguments)]
+        command = [*within, sys.executable, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=cwd)
         running = Running(process, output, mark)
         try:
@@ -60,28 +71,31 @@ def run(*arguments, cwd=None):
         return running.finish()
 
 
-def torchrun(*hosts):
-    """One torchrun for each (ranks, arguments), all in one job."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    job = ["--nnodes", len(hosts), "--master-addr", "127.0.0.1", "--master-port", port]
+        return probe.getsockname()[1]
+
+
+def agent(index, hosts, ranks, port, master="127.0.0.1"):
+    """The arguments of one host's torchrun."""
+    job = f"--nnodes {hosts} --master-addr {master} --master-port {port}"
+    return f"-m torch.distributed.run {job} --node-rank {index} --nproc-per-node {ranks}".split()
+
+
+@contextmanager
+def agents(*hosts, port=None):
+    """One torchrun for each (ranks, arguments), all in one job."""
+    port = port or free_port()
     with ExitStack() as stack:
-        agents = [
-            stack.enter_context(
-                start(
-                    "-m",
-                    "torch.distributed.run",
-                    *job,
-                    "--node-rank",
-                    index,
-                    "--nproc-per-node",
-                    ranks,
-                    *arguments,
-                )
-            )
+        yield [
+            stack.enter_context(start(*agent(index, len(hosts), ranks, port), *arguments))
             for index, (ranks, arguments) in enumerate(hosts)
         ]
-        return [agent.finish() for agent in agents]
+
+
+def torchrun(*hosts):
+    with agents(*hosts) as running:
+        return [each.finish() for each in running]
 
 
 def wait_until(condition, seconds, failure):

@@ -7,9 +7,10 @@ from hypothesis import settings
 
 from ntp_ext.runtime.launch import fork_server
 
-pytest.register_assert_rewrite("command", "oracle", "ranks")
+pytest.register_assert_rewrite("command", "faults", "oracle", "ranks", "runs")
 
 from ranks import Ranks  # noqa: E402
+from runs import training_flags  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -43,6 +44,11 @@ def host_nccl(tmp_path_factory):
 @pytest.fixture(params=["cpu", ON_GPU])
 def device(request):
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def flags(tmp_path):
+    return training_flags(tmp_path)
 
 
 @pytest.fixture

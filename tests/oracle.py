@@ -44,11 +44,11 @@ def batches(vocab=23, steps=3, samples=7, length=9):
     return made
 
 
-def make_optimizer(kind, model):
+def make_optimizer(kind, model, lr=None):
     if kind == "sgd":
-        return torch.optim.SGD(model.parameters(), lr=0.1)
+        return torch.optim.SGD(model.parameters(), lr=lr or 0.1)
     # With the default epsilon, Adam blows rounding noise in a zero gradient up into a whole step.
-    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4)
+    return torch.optim.AdamW(model.parameters(), lr=lr or 1e-2, eps=1e-4)
 
 
 def freeze(model, frozen):
@@ -57,9 +57,10 @@ def freeze(model, frozen):
     return model
 
 
-def train_whole(model, data, optimizer="sgd", max_grad_norm=0.5):
+def train_whole(model, data, optimizer="sgd", max_grad_norm=0.5, schedule=None, lr=None):
     """Each step's loss and gradient norm, from torch alone."""
-    optimizer, figures = make_optimizer(optimizer, model), []
+    optimizer, figures = make_optimizer(optimizer, model, lr), []
+    schedule = schedule and schedule(optimizer)
     for batch in data:
         logits = model(**{k: v for k, v in batch.items() if k != "labels"}, use_cache=False).logits
         loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
@@ -67,6 +68,8 @@ def train_whole(model, data, optimizer="sgd", max_grad_norm=0.5):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
+        if schedule:
+            schedule.step()
         figures += [loss.item(), norm.item()]
     return figures
 
@@ -84,11 +87,14 @@ def train_sharded(job, shape, data, optimizer, frozen=(), cohorts=None, sync=(),
         **options,
     )
     results = [trainer.step(batch) for batch in data]
-    held = [
+    return results, ntp_ext.full_state_dict(model, job), held_by(model, job)
+
+
+def held_by(model, job):
+    return [
         (name, spec, spec.rows(job.degree, job.shard), parameter.detach().cpu())
         for name, parameter, spec in shards_of(model, job)
     ]
-    return results, ntp_ext.full_state_dict(model, job), held
 
 
 def assert_copies_identical(outcomes):

@@ -24,6 +24,7 @@ class Outcomes(list):
 
     workers: list[int]
     status: int
+    joiners: list[int]  # their exit statuses
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Ranks:
             launch = Launch(task, layout.world_size, timeout)
             joins = [pool.submit(_join, launch, timeout) for _ in range(joiners)]
             status = launch.run()
-            for join in joins:
-                join.result()
+            joined = [join.result() for join in joins]
             files = sorted(Path(folder).iterdir(), key=lambda file: int(file.name))
             outcomes = Outcomes(pickle.loads(file.read_bytes()) for file in files)
         outcomes.workers, outcomes.status = [int(file.name) for file in files], status
+        outcomes.joiners = joined
         return outcomes
 
     def _run(self, layout, heartbeat, work, folder, member):

@@ -1,16 +1,14 @@
 """`ntp-ext`, from the outside."""
 
-import json
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
 import torch
 import typer
-from command import NTP_EXT, events, run, start, torchrun, wait_until
-from oracle import IGNORED, assert_same_update, batches, tiny_model, train_whole
+from command import NTP_EXT, events, run, torchrun
+from oracle import tiny_model
+from runs import assert_equals_one_process
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,49 +16,7 @@ from ntp_ext.cli import demo
 from ntp_ext.cli.inputs import load_model
 from ntp_ext.cli.train import train
 
-SHAPE = {"family": "qwen2", "q": 6, "tie_word_embeddings": True}
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def ragged_batches():
-    data = batches()
-    for batch in data:
-        for sample, labels in enumerate(batch["labels"]):
-            labels[9 - sample % 3 :] = IGNORED
-    return data
-
-
-@pytest.fixture
-def flags(tmp_path):
-    """A model and rows of different lengths on disk, and the flags to train on them."""
-    tiny_model(**SHAPE).save_pretrained(tmp_path / "start")
-    rows = [
-        {name: tensor[sample, : 9 - sample % 3].tolist() for name, tensor in batch.items()}
-        for batch in ragged_batches()
-        for sample in range(7)
-    ]
-    (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    paths = [
-        "--model",
-        tmp_path / "start",
-        "--data",
-        tmp_path / "data.jsonl",
-        "--out",
-        tmp_path / "out",
-    ]
-    rest = "--global-batch 7 --no-shuffle --optimizer sgd --lr 0.1 --max-grad-norm 0.5 --dtype fp32"
-    return [*NTP_EXT, "train", *paths, *rest.split()]
-
-
-def assert_equals_one_process(out, tp):
-    model = tiny_model(**SHAPE)
-    figures = train_whole(model, ragged_batches())
-    (layout,), steps = events(out, "layout"), events(out, "step")
-    assert (layout["format"], layout["tp"], list(map(len, layout["pids"]))) == (1, tp, tp)
-    assert [step["step"] for step in steps] == [1, 2, 3]
-    assert [s[key] for s in steps for key in ("loss", "grad_norm")] == pytest.approx(figures, 1e-4)
-    exported = AutoModelForCausalLM.from_pretrained(out / "model").state_dict()
-    assert_same_update(exported, model.state_dict(), tiny_model(**SHAPE).state_dict())
 
 
 def test_training_equals_one_process(flags, tmp_path, device):
@@ -107,21 +63,6 @@ def test_non_finite_steps_are_logged_as_strict_json(flags, tmp_path):
     assert "may be ruined" in output
     step = events(tmp_path / "out", "step")[2]
     assert (step["skipped"], step["grad_norm"]) == ("non-finite gradient", None)
-
-
-@pytest.mark.parametrize(
-    ("victim", "number"),
-    [("rank", signal.SIGKILL), ("command", signal.SIGTERM), ("command", signal.SIGKILL)],
-)
-def test_a_signal_ends_every_process(flags, tmp_path, victim, number):
-    with start(*flags, "--tp", "2,1", "--steps", 10**6) as running:
-        wait_until(lambda: events(tmp_path / "out", "step"), 120, "no step was logged")
-        pid = events(tmp_path / "out", "layout")[0]["pids"][1][0]
-        assert pid in [process.pid for process in running.family()]
-        os.kill(pid if victim == "rank" else running.process.pid, number)
-        status, output = running.finish(linger=30 * (victim == "command"))
-    assert status != 0
-    assert (f"rank 2 (pid {pid}) was killed" in output) == (victim == "rank")
 
 
 def test_ranks_refuse_damaged_weights_once(flags, tmp_path):
@@ -196,6 +137,13 @@ def test_bad_files_are_refused_in_one_line(flags, tmp_path, spoil, message):
         ({"optimizer": "adafactor"}, "--optimizer must be adamw or sgd"),
         ({"dtype": "fp16"}, "--dtype"),
         ({"device": "tpu"}, "the device must be"),
+        ({"inject_failure": ["x"]}, "takes STEP or STEP:WORKER"),
+        ({"inject_failure": ["251"]}, "the run has no step 251"),
+        ({"inject_failure": ["3:7"]}, "the workers are 0 to 6"),
+        ({"on_failure": "ignore"}, "--on-failure"),
+        ({"heartbeat_timeout": 0}, "--heartbeat-timeout"),
+        ({"keep": 0}, "--keep"),
+        ({"resume": True}, "--resume needs"),
         ({"out": Path("earlier")}, "already holds a run's metrics.jsonl"),
         ({"out": Path("earlier/metrics.jsonl/x")}, "not a writable folder"),
     ],

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <stdexcept>
 #include <thread>
 #include <unordered_map>
@@ -154,25 +153,22 @@ void Communicator::check() {
 
 void Communicator::abort(const std::vector<Communicator*>& communicators) {
   for (Communicator* each : communicators) each->aborted_ = true;  // waiting threads now leave
-  std::vector<Communicator*> revoked;
   for (Communicator* each : communicators) {
     const std::lock_guard lock(each->inside_nccl_);
     // Revoking with a group pending makes NCCL 2.28 free that group twice. Aborting is safe.
     if (!each->handle_ || !each->nccl_.revoke || each->pending_) continue;
+    if (each->revoked_) continue;  // by another thread that is aborting too
     const Result result = each->nccl_.revoke(each->handle_, 0);
-    if (result == kSuccess || result == kInProgress) revoked.push_back(each);
+    each->revoked_ = result == kSuccess || result == kInProgress;
   }
   // The others go first: their kernels would keep the revoked ones from settling.
   std::vector<Communicator*> order = communicators;
-  const auto was_revoked = [&](Communicator* each) {
-    return std::ranges::count(revoked, each) > 0;
-  };
-  std::stable_partition(order.begin(), order.end(), std::not_fn(was_revoked));
+  std::ranges::stable_partition(order, [](Communicator* each) { return !each->revoked_; });
   const auto deadline = Clock::now() + kRevokeLimit;
   for (Communicator* each : order) {
     const std::lock_guard lock(each->inside_nccl_);
     if (!each->handle_) continue;
-    while (was_revoked(each) && each->state() == kInProgress && Clock::now() < deadline) {
+    while (each->revoked_ && each->state() == kInProgress && Clock::now() < deadline) {
       std::this_thread::sleep_for(kPollEvery);
     }
     each->nccl_.abort(std::exchange(each->handle_, nullptr));

@@ -62,6 +62,7 @@ class Communicator {
   Handle handle_ = nullptr;
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> pending_ = true;  // connecting, or a group is not known to be queued
+  std::atomic<bool> revoked_ = false;
   std::mutex inside_nccl_;  // NCCL allows no second thread in a communicator, not even to abort
 };
 

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,7 @@ class ModelFolder:
         from huggingface_hub import split_state_dict_into_shards_factory
 
         self._path = path
+        self._is_new = not path.exists()
         self._staging = path / ".saving"
         self._split = split_state_dict_into_shards_factory(
             dict(sizes),
@@ -95,10 +96,14 @@ class ModelFolder:
 
     @contextmanager
     def tidy(self) -> Iterator[None]:
+        """A failure leaves nothing new behind."""
         try:
             yield
         except (OSError, SafetensorError, ValueError) as error:
             shutil.rmtree(self._staging, ignore_errors=True)
+            if self._is_new:
+                with suppress(OSError):
+                    self._path.rmdir()
             if isinstance(error, ValueError):
                 raise
             raise OSError(f"cannot save the model to {self._path}: {error}") from error

@@ -208,6 +208,7 @@ class Recovery:
         self._job.assembly.barrier("the new epoch")
 
         change = self._describe(roll, seating, checkpoint)
+        unchanged = self.latest and self.latest.workers == change.workers and not checkpoint
         causes = (*self._standing.causes(), *decision.notes, *self._dropped(seating), *self._notes)
         self.latest = replace(
             change,
@@ -220,9 +221,11 @@ class Recovery:
         self._on_trial = not all(roll.reports[worker].proven for worker in seating.workers)
         self._standing.settle(roll)
         self._standing.publish(roll, decision, causes)
-        self._on_change(self.latest)
+        status = self._stop_status(decision) if roll.at_boundary else 0
+        if not (status and unchanged):
+            self._on_change(self.latest)
         if roll.at_boundary:
-            self._stop_if_due(roll, decision)
+            self._stop_if_due(roll, status)
         return True
 
     def _call_roll(self, workers: list[int], situation: Situation) -> RollCall:
@@ -308,10 +311,13 @@ class Recovery:
             raise SystemExit(0)
         return True
 
-    def _stop_if_due(self, roll: RollCall, decision: Decision) -> None:
-        member, strikes = self._member, max(report.strikes for report in roll.reports.values())
-        stops = [e.status for e in member.roster.events[: member.epoch.number] if e.kind == "stop"]
-        status, step = max([decision.stop, *stops]), self._state.steps
+    def _stop_status(self, decision: Decision) -> int:
+        events = self._member.roster.events[: self._member.epoch.number]
+        return max([decision.stop, *(event.status for event in events if event.kind == "stop")])
+
+    def _stop_if_due(self, roll: RollCall, status: int) -> None:
+        member, step = self._member, self._state.steps
+        strikes = max(report.strikes for report in roll.reports.values())
         if not status and strikes <= MAX_STRIKES:
             return
         member.proven = True

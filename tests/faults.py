@@ -1,0 +1,219 @@
+"""Training on real processes while faults strike at scripted points."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from command import wait_until
+from oracle import (
+    assert_copies_identical,
+    assert_same_update,
+    batches,
+    held_by,
+    make_optimizer,
+    tiny_model,
+    train_whole,
+)
+
+import ntp_ext
+from ntp_ext.comm import CommunicationError, Job
+from ntp_ext.comm.communicator import Communicator
+from ntp_ext.comm.roster import Event
+from ntp_ext.runtime import recovery
+from ntp_ext.runtime.standing import Standing
+from ntp_ext.runtime.status import STEPS
+from ntp_ext.state import TrainingState, saving
+
+LARGE = {"hidden": 512, "ffn": 6001, "layers": 1}  # a rank's share of a matrix takes megabytes
+
+
+def kill(job):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze(job):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def leave_abruptly(job):
+    os._exit(0)
+
+
+def drain(job):
+    """Returns once this worker's own watcher knows, so that the very next step answers."""
+    before = job.member.changed_before
+    job.member.roster.post(Event("drain", job.worker, "was asked to leave"))
+    wait_until(lambda: job.member.changed_before > before, 60, "the request was not seen")
+
+
+def soon(action):
+    """So that it comes in the middle of the transfer that is about to begin."""
+    return partial(_after_a_moment, action)
+
+
+def _after_a_moment(action, job):
+    threading.Timer(0.003, action, [job]).start()
+
+
+def miss_the_commit(job):
+    wait_until(lambda: job.member.epoch.aborted, 60, "nobody died")
+    raise CommunicationError("the abort came first")
+
+
+class Fault(NamedTuple):
+    """`worker` calls `action` the `nth` time that it reaches `phase` with `step` to do next."""
+
+    worker: int
+    step: int
+    phase: str = "forward"
+    action: object = kill
+    nth: int = 1
+
+
+@dataclass
+class Outcome:
+    results: list
+    changes: list
+    forwards: list  # the step and the samples of each forward pass
+    rates: list
+    weights: dict
+    held: list
+    pid: int
+
+
+class Script:
+    def __init__(self, job, faults):
+        self.job = job
+        self.trainer = None
+        self.migrating = False
+        self._faults = [(fault, count(1)) for fault in faults if fault.worker == job.worker]
+
+    def reach(self, phase):
+        step = self.trainer._state.steps + 1 if self.trainer else 0
+        for fault, visits in self._faults:
+            if (fault.phase, fault.step) == (phase, step) and next(visits) == fault.nth:
+                fault.action(self.job)
+
+    def before(self, owner, name, phase):
+        original = getattr(owner, name)
+
+        def wrapped(*arguments, **options):
+            self.reach(phase() if callable(phase) else phase)
+            return original(*arguments, **options)
+
+        return patch.object(owner, name, wrapped)
+
+    def instrument(self, model, optimizer):
+        model.model.norm.register_forward_pre_hook(lambda *_: self.reach("forward"))
+        model.model.layers[0].mlp.up_proj.weight.register_hook(lambda _: self.reach("backward"))
+        optimizer.register_step_pre_hook(lambda *_: self.reach("optimizer"))
+        commit, migrate = ntp_ext.ReshardScheduler._commit, recovery.migrate
+
+        def commit_and_reach(*arguments):
+            self.reach("commit")
+            result = commit(*arguments)
+            self.reach("committed")
+            return result
+
+        def note_migration(*arguments):
+            self.migrating = True
+            try:
+                migrate(*arguments)
+            finally:
+                self.migrating = False
+
+        stack = ExitStack()
+        for each in (
+            patch.object(ntp_ext.ReshardScheduler, "_commit", commit_and_reach),
+            patch.object(recovery, "migrate", note_migration),
+            self.before(Communicator, "exchange", lambda: "fetch" if self.migrating else "sync"),
+            self.before(TrainingState, "recut", "repack"),
+            self.before(Standing, "report", "roll call"),
+            self.before(Job, "take_seat", "connect"),
+            self.before(saving, "checksum", "save"),
+        ):
+            stack.enter_context(each)
+        return stack
+
+
+def warm_up(optimizer):
+    return torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
+
+
+def train(job, data, faults=(), shape=(), joins=(), optimizer="adamw", pause=0, **options):
+    """The n-th joining worker asks for its seat once `joins[n]` steps are done."""
+    model = ntp_ext.parallelize(tiny_model(**dict(shape)), job)
+    optimizer, script = make_optimizer(optimizer, model), Script(job, faults)
+    outcome = Outcome([], [], [], [], {}, [], os.getpid())
+    roster = job.member.roster
+
+    def note_forward(_, arguments, named):
+        outcome.forwards.append((trainer.steps + 1, named["input_ids"].cpu()))
+
+    def source(start):
+        for index in range(start, len(data)):
+            due = {roster.launched + n for n, steps in enumerate(joins) if steps <= index}
+            wait_until(lambda due=due: due <= job.member._news.known, 60, "a worker did not join")
+            script.reach("between")
+            yield data[index]
+
+    model.register_forward_pre_hook(note_forward, with_kwargs=True)
+    with script.instrument(model, optimizer):
+        trainer = script.trainer = ntp_ext.Trainer(
+            model,
+            optimizer,
+            job,
+            max_grad_norm=0.5,
+            lr_scheduler=warm_up(optimizer),
+            on_change=outcome.changes.append,
+            **{"reshard": {"bucket_bytes": 2048}} | options,
+        )
+        if 0 <= (turn := job.worker - roster.launched) < len(joins):
+            wait_until(lambda: int(roster.store.get(STEPS)) >= joins[turn], 60, "the job is stuck")
+        for result in trainer.run(source):
+            outcome.results.append(result)
+            outcome.rates.append(optimizer.param_groups[0]["lr"])
+            time.sleep(pause)
+        script.reach("end")
+        outcome.weights = job.retry(lambda: ntp_ext.full_state_dict(model, job))
+    outcome.held = held_by(model, job)
+    return outcome
+
+
+def assert_as_if_nothing_happened(outcomes, data, shape=(), optimizer="adamw"):
+    """Every step's figures and the final weights are those of one process."""
+    model = tiny_model(**dict(shape))
+    figures = train_whole(model, data, optimizer, schedule=warm_up)
+    for outcome in outcomes:
+        assert outcome.results[-1].step == len(data)
+        for result in outcome.results:
+            expected = figures[2 * result.step - 2 : 2 * result.step]
+            torch.testing.assert_close([result.loss, result.grad_norm], expected, rtol=1e-4, atol=0)
+    weights = next(outcome.weights for outcome in outcomes if outcome.weights)
+    assert_same_update(weights, model.state_dict(), tiny_model(**dict(shape)).state_dict())
+    assert_copies_identical([(each.results[-1], weights, each.held) for each in outcomes])
+
+
+def survive(ranks, tp, final, *faults, data=None, heartbeat=30, timeout=90, **options):
+    """Train through `faults`, check the result and the `final` layout, and return the outcomes."""
+    data, joiners = data or batches(steps=5), len(options.get("joins", ()))
+    outcomes = ranks(
+        tp, train, data, faults, heartbeat=heartbeat, timeout=timeout, joiners=joiners, **options
+    )
+    assert outcomes.status == 0
+    for outcome in outcomes:
+        change = outcome.changes[-1]
+        assert str(change.layout) == final
+        assert sorted(change.workers) == outcomes.workers
+        assert sorted(change.pids) == sorted(each.pid for each in outcomes)
+    shape, optimizer = options.get("shape", ()), options.get("optimizer", "adamw")
+    assert_as_if_nothing_happened(outcomes, data, shape, optimizer)
+    return outcomes

@@ -1,0 +1,254 @@
+"""Deaths in every phase of a step and of a recovery. `survive` holds each run to one process's."""
+
+import os
+import sys
+import time
+
+import pytest
+import torch
+from command import wait_until
+from faults import (
+    LARGE,
+    Fault,
+    freeze,
+    kill,
+    leave_abruptly,
+    miss_the_commit,
+    soon,
+    survive,
+    train,
+)
+from oracle import batches
+
+from ntp_ext.comm import CommunicationError, JobFailure
+from ntp_ext.comm.roster import Event, Roster
+
+
+def steps_run(outcome):
+    return [step for step, _ in outcome.forwards]
+
+
+@pytest.mark.parametrize("phase", ["between", "forward", "backward", "sync", "commit"])
+def test_a_step_that_did_not_commit_is_redone(ranks_on_each_backend, phase):
+    outcomes = survive(ranks_on_each_backend, "3,3", "3,2", Fault(4, 3, phase))
+    for outcome in outcomes:
+        assert [result.step for result in outcome.results] == [1, 2, 3, 4, 5]
+        assert [result.samples for result in outcome.results[2:]] == [(4, 3)] * 3
+        (change,) = outcome.changes
+        assert (change.step, change.checkpoint) == (2, None)
+        assert "worker 4 (pid" in change.causes[0]
+
+
+def test_an_exit_in_backward_is_a_death(ranks):
+    outcomes = survive(ranks, "3,3", "3,2", Fault(5, 2, "backward", leave_abruptly))
+    assert "exited with status 0" in outcomes[0].changes[0].causes[0]
+
+
+@pytest.mark.parametrize("behind", [[], [0], [0, 1, 2, 3]], ids=str)
+def test_a_step_that_any_survivor_saw_commit_is_not_redone(ranks_on_each_backend, behind):
+    death = Fault(4, 3, "optimizer", die_once_worker_5_has_stepped)
+    misses = [Fault(worker, 3, "committed", miss_the_commit) for worker in behind]
+    seen = Fault(5, 4, "between", say_stepped)
+    for outcome in survive(ranks_on_each_backend, "3,3", "3,2", death, seen, *misses):
+        assert [result.step for result in outcome.results] == [1, 2, 3, 4, 5]
+        assert steps_run(outcome).count(3) == 1
+
+
+def say_stepped(job):
+    job.member.roster.store.set("stepped", "")
+
+
+def die_once_worker_5_has_stepped(job):
+    job.member.roster.store.wait(["stepped"])
+    kill(job)
+
+
+def test_a_step_that_only_the_dead_saw_commit_is_redone(ranks):
+    misses = [Fault(worker, 3, "committed", miss_the_commit) for worker in (0, 1, 2)]
+    for outcome in survive(ranks, "2,2", "2,1", Fault(3, 4, "between"), *misses):
+        assert steps_run(outcome) == [1, 2, 3, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("tp", "victims", "final"),
+    [
+        ("3,3", [0], "2,3"),
+        ("4,3", [0, 1, 3], "1,3"),
+        ("3,3", [0, 5], "2,2"),
+        ("2,2,2", [0, 1], "2,2"),
+        ("3,1", [3], "3"),
+        ("4,3,2", [0, 6, 7], "3,2,1"),
+    ],
+    ids=str,
+)
+def test_any_workers_can_die_at_once(ranks, tp, victims, final):
+    survive(ranks, tp, final, *(Fault(victim, 2, "between") for victim in victims))
+
+
+@pytest.mark.parametrize("step", [1, 5])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_death_in_the_first_or_the_last_step(ranks, step, optimizer):
+    survive(ranks, "2,3", "2,2", Fault(2, step, "backward"), optimizer=optimizer)
+
+
+def test_a_death_after_the_last_step_spares_the_export(ranks):
+    survive(ranks, "2,2", "1,2", Fault(0, 6, "end"))
+
+
+@pytest.mark.parametrize(
+    ("second", "final"),
+    [
+        (Fault(5, 3, "roll call"), "3,1,3"),
+        (Fault(5, 3, "fetch", nth=4), "3,1,3"),
+        (Fault(5, 3, "repack", nth=20), "3,1,3"),
+        (Fault(1, 3, "fetch", nth=4), "2,2,3"),
+        (Fault(8, 3, "connect"), "3,2,2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value.phase,
+)
+def test_a_second_death_during_recovery(ranks_on_each_backend, second, final):
+    survive(ranks_on_each_backend, "3,3,3", final, Fault(4, 3), second)
+
+
+@pytest.mark.parametrize(
+    ("faults", "final"),
+    [
+        ([Fault(4, 2, "sync", soon(kill), nth=2)], "3,2"),
+        ([Fault(4, 2, "sync", soon(freeze), nth=2)], "3,2"),
+        ([Fault(4, 2), Fault(5, 2, "fetch", soon(kill))], "3,1"),
+    ],
+    ids=["sync", "frozen in the sync", "migration"],
+)
+def test_a_death_amid_messages_of_many_megabytes(ranks, faults, final):
+    options = {"shape": LARGE, "reshard": {"bucket_bytes": 64 << 20}, "heartbeat": 4}
+    survive(ranks, "3,3", final, *faults, data=batches(steps=3), timeout=3600, **options)
+
+
+def test_a_freeze_does_not_wait_for_the_collectives_timeout(ranks_on_each_backend):
+    fault = Fault(2, 2, "backward", freeze)  # a wait of an hour would time the test out
+    outcomes = survive(ranks_on_each_backend, "2,2", "2,1", fault, heartbeat=2, timeout=3600)
+    assert "froze: it gave no sign of life for 2 s" in outcomes[0].changes[0].causes[0]
+
+
+def hold_the_interpreter(job):
+    """As a compile or a long call into C does."""
+    sys.setswitchinterval(60)
+    until = time.monotonic() + 4
+    while time.monotonic() < until:
+        pass
+    sys.setswitchinterval(0.005)
+
+
+def test_a_slow_step_is_not_a_failure(ranks):
+    faults = [Fault(1, 2, "forward", hold_the_interpreter)]
+    outcomes = ranks("2,1", train, batches(), faults, heartbeat=2)
+    assert [outcome.changes for outcome in outcomes] == [[]] * 3
+
+
+def hang(job):
+    time.sleep(3600)
+
+
+def test_a_worker_that_is_alive_but_never_comes_is_excluded_after_the_timeout(ranks):
+    outcomes = survive(ranks, "2,2", "2,1", Fault(3, 2, "backward", hang), timeout=5)
+    assert "worker 3 hung" in outcomes[0].changes[0].causes[0]
+
+
+def wake_after_exclusion(job):
+    """What a worker that its supervisor could not kill might do, tried from a healthy one."""
+    roster = Roster(job.member.roster.store)
+    kinds = "regroup", "failed", "end", "drain", "exit"
+    assert not any(roster.post(Event(kind, 3, epoch=10**6)) for kind in kinds)
+    for old in job.old_groups:
+        with pytest.raises(CommunicationError):
+            old.all_reduce(torch.ones(1))
+
+
+def remember_groups(job):
+    job.old_groups = job.tp, job.world
+
+
+def test_an_excluded_worker_can_affect_nothing(ranks):
+    faults = [
+        Fault(3, 2, "forward", freeze),
+        Fault(2, 2, "between", remember_groups),
+        Fault(2, 4, "between", wake_after_exclusion),
+    ]
+    outcomes = survive(ranks, "2,2", "2,1", *faults, heartbeat=2)
+    assert len(outcomes[0].changes) == 1
+
+
+def test_each_sample_is_used_once(ranks):
+    data = batches(steps=4, samples=6)
+    outcomes = survive(ranks, "2,2", "2,1", Fault(3, 2, "backward"), data=data)
+    first, second = (dict(outcomes[index].forwards) for index in (0, 2))  # a step's last try
+    used = torch.cat([share[step] for step in (1, 2, 3, 4) for share in (first, second)])
+    assert torch.equal(used, torch.cat([batch["input_ids"] for batch in data]))
+
+
+def test_shares_follow_the_degrees(ranks):
+    outcomes = survive(ranks, "4,4", "4,3", Fault(7, 2), data=batches(samples=14))
+    assert [result.samples for result in outcomes[0].results] == [(7, 7), (8, 6), (8, 6)]
+
+
+def test_the_loss_of_the_last_copy_is_named(ranks):
+    faults = [Fault(worker, 2, "between") for worker in (1, 3)]
+    with pytest.raises(JobFailure, match=r"no worker holds rows .* of model\..*no checkpoint"):
+        ranks("2,2", train, batches(), faults)
+
+
+def test_the_death_of_all_is_a_failure(ranks):
+    with pytest.raises(JobFailure, match="killed by signal 9"):
+        ranks("1,1", train, batches(), [Fault(worker, 2, "between") for worker in (0, 1)])
+
+
+def divide_by_zero(job):
+    return 1 / 0
+
+
+def assert_on_the_device(job):
+    raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+
+def exit_with_an_error(job):
+    sys.exit(3)
+
+
+@pytest.mark.parametrize(
+    ("phase", "action", "message"),
+    [
+        ("forward", divide_by_zero, "in divide_by_zero.*ZeroDivisionError"),
+        ("backward", divide_by_zero, "in divide_by_zero.*ZeroDivisionError"),
+        ("optimizer", divide_by_zero, "in divide_by_zero.*ZeroDivisionError"),
+        ("between", exit_with_an_error, "SystemExit: 3"),
+        ("forward", assert_on_the_device, "device-side assert"),
+    ],
+)
+def test_an_error_of_the_program_ends_the_job_with_its_traceback(ranks, phase, action, message):
+    with pytest.raises(JobFailure, match=f"(?s)^worker 1 failed:\nTraceback.*{message}"):
+        ranks("2,2", train, batches(), [Fault(1, 2, phase, action)])
+
+
+def crash(job):
+    os._exit(139)
+
+
+def test_a_step_that_keeps_killing_does_not_eat_the_job(ranks):
+    faults = [Fault(7 - turn, 2, "forward", crash, nth=turn + 1) for turn in range(7)]
+    with pytest.raises(JobFailure, match="step 2 was interrupted 5 times"):
+        ranks("2,6", train, batches(), faults)
+
+
+def lose_the_gpu(job):
+    raise torch.AcceleratorError("CUDA error: uncorrectable NVLink error detected")
+
+
+def await_the_new_process(job):
+    wait_until(lambda: 4 in job.member._news.known, 60, "no new process came")
+
+
+def test_a_sticky_cuda_error_is_a_death_and_a_new_process_takes_the_seat(ranks):
+    faults = Fault(3, 2, "backward", lose_the_gpu), Fault(0, 4, "between", await_the_new_process)
+    outcomes = survive(ranks, "2,2", "2,2", *faults)
+    assert outcomes.workers == [0, 1, 2, 4]
+    assert "worker 3 lost its GPU (CUDA error: uncorrectable" in outcomes[0].changes[0].causes[0]

@@ -174,7 +174,7 @@ def train(job, data, faults=(), shape=(), joins=(), optimizer="adamw", pause=0, 
             max_grad_norm=0.5,
             lr_scheduler=warm_up(optimizer),
             on_change=outcome.changes.append,
-            **{"reshard": {"bucket_bytes": 2048}} | options,
+            **{"reshard": {"bucket_bytes": 2048}, "micro_batch": 64} | options,
         )
         if 0 <= (turn := job.worker - roster.launched) < len(joins):
             wait_until(lambda: int(roster.store.get(STEPS)) >= joins[turn], 60, "the job is stuck")

@@ -142,6 +142,7 @@ def test_the_watchdog_aborts_on_a_fault_and_not_before(fault):
     assert aborted.wait(30)
     assert ("remote" if fault == "error" else "took over") in str(watchdog.failure)
     watchdog.stop()
+    watchdog.join()
 
 
 def die(job, pids):

@@ -20,6 +20,7 @@ from faults import (
 )
 from oracle import batches
 
+from ntp_ext import Trainer
 from ntp_ext.comm import CommunicationError, JobFailure
 from ntp_ext.comm.roster import Event, Roster
 
@@ -67,6 +68,42 @@ def test_a_step_that_only_the_dead_saw_commit_is_redone(ranks):
     misses = [Fault(worker, 3, "committed", miss_the_commit) for worker in (0, 1, 2)]
     for outcome in survive(ranks, "2,2", "2,1", Fault(3, 4, "between"), *misses):
         assert steps_run(outcome) == [1, 2, 3, 3, 4, 5]
+
+
+def receive_garbage(job):
+    """As the peers of an aborted NCCL kernel do, with no error."""
+    job.world._all_reduce = lambda tensor, _: tensor.fill_(1)
+
+
+def test_garbage_from_an_aborted_peer_does_not_commit(ranks_on_each_backend):
+    outcomes = survive(ranks_on_each_backend, "2,1", "2,1", Fault(1, 2, "commit", receive_garbage))
+    assert "another rank aborted a collective" in outcomes[0].changes[0].causes[0]
+
+
+def count_passes(job):
+    model = torch.nn.BatchNorm1d(9, momentum=None).to(job.device)
+
+    def loss(model, samples):
+        total = model(samples["input_ids"].float()).square().sum()
+        if (job.worker, trainer.steps) == (1, 1):
+            job.member.roster.store.wait(["stepped"])
+            kill(job)
+        if trainer.steps == 1:
+            say_stepped(job)
+        return total
+
+    optimizer = torch.optim.SGD(model.parameters())
+    trainer = Trainer(model, optimizer, job, loss_fn=loss, count_fn=len, micro_batch=64)
+    assert len(list(trainer.run(batches()))) == model.num_batches_tracked == 3
+
+
+def test_an_interrupted_step_leaves_no_trace_in_buffers(ranks):
+    assert ranks("1,1", count_passes).workers == [0]
+
+
+def test_a_share_that_grows_is_split_so_that_activations_do_not(ranks):
+    outcome, _ = survive(ranks, "2,2", "2", Fault(2, 3), Fault(3, 3), micro_batch=None)
+    assert [len(samples) for step, samples in outcome.forwards if step in (1, 5)] == [4, 4, 3]
 
 
 @pytest.mark.parametrize(

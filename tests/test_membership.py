@@ -1,5 +1,7 @@
 """Workers that leave and join on purpose, and the policies for a replica that has lost ranks."""
 
+import time
+
 import pytest
 import torch
 from faults import Fault, drain, survive, train, warm_up
@@ -7,7 +9,8 @@ from oracle import batches, make_optimizer, tiny_model, train_whole
 
 import ntp_ext
 from ntp_ext import Checkpoints, Policy
-from ntp_ext.comm import JobFailure, Refusal
+from ntp_ext.comm import CommunicationError, JobFailure, Refusal
+from ntp_ext.comm.roster import Event
 from ntp_ext.layers.sharded import shards_of
 
 
@@ -56,6 +59,36 @@ def test_a_lost_replica_comes_back(ranks):
 def test_a_joining_worker_can_die_at_any_point(ranks, phase):
     step = 1 if phase == "roll call" else 3  # until it has a state, it stands before step 1
     survive(ranks, "3,2", "3,2", Fault(5, step, phase), joins=[2])
+
+
+def run_out_of_memory(job):
+    raise torch.OutOfMemoryError
+
+
+def lose_the_link(job):
+    raise CommunicationError("no route to host")
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault(3, 3, "repack", run_out_of_memory)],
+        [Fault(3, 3, "connect", lose_the_link)] * 8,
+    ],
+    ids=["memory", "link"],
+)
+def test_a_joining_worker_that_fails_neither_stalls_nor_ends_the_job(ranks, faults):
+    survive(ranks, "2,1", "2,1", *faults, joins=[2], timeout=3600)
+
+
+def ask_in_vain(job):
+    job.member.roster.post(Event("drain"))
+    time.sleep(0.2)  # so that the spare is in the roll call first
+
+
+def test_a_spare_sits_out_any_number_of_requests(ranks):
+    requests = [Fault(0, step, "between", ask_in_vain) for step in range(2, 9)]
+    survive(ranks, "2,2", "2,2", *requests, Fault(3, 9), joins=[0], data=batches(steps=9))
 
 
 def with_a_misfit(job, difference):
@@ -149,6 +182,17 @@ def test_shards_grow_in_place_and_only_lost_bytes_cross(ranks):
         held = [{i for part in spec.intervals(3, shard) for i in part} for shard in range(3)]
         lost += len(held[1] - held[0] - held[2])
     assert outcomes[0][3] == lost * 3 * torch.float32.itemsize
+
+
+def headroom(job, policy):
+    model = ntp_ext.parallelize(tiny_model(), job)
+    ntp_ext.Trainer(model, make_optimizer("sgd", model), job, policy=policy).step(batches()[0])
+    return sum(weight.untyped_storage().nbytes() - weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.parametrize("policy", [Policy("drop"), Policy(min_tp=2), Policy(memory_limit=30_000)])
+def test_no_room_is_kept_for_a_degree_that_the_policy_rules_out(ranks, policy):
+    assert ranks("2,2", headroom, policy) == [0] * 4
 
 
 def alone():

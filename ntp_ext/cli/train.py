@@ -44,7 +44,7 @@ def train(
     ] = None,
     global_batch: Annotated[int, _option("Samples in a step, over all replicas.")] = 14,
     micro_batch: Annotated[
-        int | None, _option("The most samples in one forward pass.", "a replica's whole share")
+        int | None, _option("The most samples in one forward pass.", "a replica's share at launch")
     ] = None,
     seq_len: Annotated[
         int | None, _option("The most tokens in a sample.", f"{SEQ_LEN}; new model {DEMO_SEQ_LEN}")

@@ -25,6 +25,7 @@ class Communicator(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.confirmations = 0
 
     def connect(self) -> None:
         """Wait for the other ranks. It is apart from construction so that `abort` can end it."""

@@ -83,6 +83,8 @@ class Epoch:
         if self._watchdog:
             self._watchdog.stop()
         release(self.groups)
+        if self._watchdog:
+            self._watchdog.join()  # last, as it may be waiting for a kernel that this has ended
 
     def interrupt(self, cause: str, store: Store) -> None:
         """Abort, and end the waits in the store too, through the caller's own connection."""

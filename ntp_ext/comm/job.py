@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self, TypeVar
+
+import torch
 
 from ntp_ext.comm.assembly import Assembly
 from ntp_ext.comm.communicator import Communicator, Unseated
 from ntp_ext.comm.epoch import Backend
+from ntp_ext.comm.errors import CommunicationError
 from ntp_ext.comm.member import Member
 from ntp_ext.native import load_kernels
 from ntp_ext.plan import Layout, split_batch
@@ -21,7 +25,8 @@ class Keeper(Protocol):
     def survives(self, error: Exception) -> bool:
         """Whether `error` came from a change in the job, and not from the program."""
 
-    def recover(self, closing: bool) -> None: ...
+    def recover(self, closing: bool, began: float) -> None:
+        """`began` is when the interrupted work did, by `time.perf_counter`."""
 
     def flush(self) -> None:
         """Finish what runs in the background."""
@@ -93,11 +98,22 @@ class Job:
             self.assembly.disconnect(groups)
 
     def wait(self) -> None:
-        """Wait for the current stream, and raise if any communicator has failed.
-
-        Results are sound only once this returns: a failed NCCL kernel ends and leaves garbage.
-        """
+        """Wait for the current stream, and raise if any communicator has failed."""
         self.assembly.epoch.wait(self.device)
+
+    def confirm(self, group: Communicator) -> None:
+        """Return only if what `group` has done so far is sound. All its ranks call this.
+
+        An aborted NCCL kernel hands garbage to its peers, and they get no error. But its rank
+        never adds its token, and garbage does not add up to the sum of a new one.
+        """
+        self.wait()
+        group.confirmations += 1
+        token = (group.confirmations * 0x9E3779B97F4A7C15 >> 20) % 2**40 + 1
+        total = group.all_reduce(torch.full((), token, device=self.device))
+        self.wait()
+        if total.item() != token * group.size:
+            raise CommunicationError("another rank aborted a collective")
 
     def retry(self, action: Callable[[], T]) -> T:
         """Call `action` on all ranks, and again if one dies before all are through.
@@ -159,7 +175,7 @@ class Job:
 
     def _until_done(self, attempt: Callable[[], T], closing: bool) -> T:
         while True:
-            self._retrying = True
+            self._retrying, began = True, time.perf_counter()
             try:
                 return attempt()
             except Exception as error:
@@ -167,4 +183,4 @@ class Job:
                     raise
             finally:
                 self._retrying = False
-            self.keeper.recover(closing)
+            self.keeper.recover(closing, began)

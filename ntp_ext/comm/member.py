@@ -127,7 +127,8 @@ class Member:
         """End the job, unless this worker has yet to train in it or the fault is its GPU's."""
         self.epoch.abort()
         self.die_of_device_fault(error)
-        if self.seated and not self.proven and not isinstance(error, JobFailure | SystemExit):
+        enlisted = self.worker in self.roster.live  # so the others may be waiting for it
+        if enlisted and not self.proven and not isinstance(error, JobFailure | SystemExit):
             traceback.print_exception(error)
             self._vanish(FAILED, f"failed before its first step ({error!r})")
         status = REFUSED if isinstance(error, Refusal) else FAILED

@@ -40,11 +40,17 @@ class Watchdog:
         atexit.register(abort)
 
     def watch(self, is_done: Callable[[], bool]) -> None:
+        """Asking a GPU can block behind the very kernel that is stuck. So finished operations
+        are dropped here, and the patrol asks only about those that are overdue."""
+        while self._operations and self._operations[0][1]():
+            self._operations.popleft()
         self._operations.append((time.monotonic() + self._timeout, is_done))
 
     def stop(self) -> None:
         atexit.unregister(self._abort)
         self._stopped.set()
+
+    def join(self) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -52,12 +58,11 @@ class Watchdog:
         try:
             while not self._stopped.wait(POLL_SECONDS):
                 self._check()
-                while self._operations and self._operations[0][1]():
-                    self._operations.popleft()
-                if self._operations and time.monotonic() > self._operations[0][0]:
+                now = time.monotonic()
+                if any(now > due and not is_done() for due, is_done in self._operations.copy()):
                     raise TimeoutError(f"a collective took over {self._timeout:g} s")
         except (RuntimeError, TimeoutError) as failure:
             if not self._stopped.is_set():
                 self.failure = failure
-                logging.getLogger("ntp_ext").error("aborting the job: %s", failure)
+                logging.getLogger("ntp_ext").warning("aborting NCCL: %s", failure)
                 self._abort()

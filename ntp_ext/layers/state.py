@@ -18,7 +18,7 @@ def full_tensor(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
     if spec.axes:
         parts = full.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
         full = torch.cat([_join(*part, job) for part in zip(parts, spec.axes, strict=True)])
-        job.wait()
+        job.confirm(job.tp)
     full = full.T if spec.transposed else full
     return full.to("cpu", memory_format=torch.contiguous_format, copy=True)
 

@@ -39,7 +39,7 @@ def check_copies(shards: Sequence[Shard], job: Job) -> None:
     own, split_mask = torch.stack(sums), torch.tensor(is_split, device=job.device)
     whole = torch.where(split_mask, job.tp.all_reduce(own.where(split_mask, 0)), own)
     bounds = job.world.all_reduce(torch.stack([whole, (-whole).where(own != ABSTAIN, own)]), "max")
-    job.wait()
+    job.confirm(job.world)
     for name, equal in zip(names, (bounds[0] == -bounds[1]).tolist(), strict=True):
         if not equal:
             raise Refusal(

@@ -173,7 +173,7 @@ class ReshardScheduler:
             self._witnesses[index] = self._buckets.views[index].clone()
 
     def _commit(self, squares: Tensor, loss: Tensor | float) -> SyncResult:
-        """The one all-reduce between sync and optimizer, which gives all ranks the same facts."""
+        """Stands between the sync and the optimizer, and gives all ranks the same facts."""
         job, count = self._job, len(self._shards)
         has_gradient = [shard.parameter.grad is not None for shard in self._shards]
         facts = torch.zeros(2 + 2 * count, dtype=torch.float64, device=job.device)
@@ -183,9 +183,8 @@ class ReshardScheduler:
         facts[2 : 2 + count].copy_(torch.tensor(has_gradient, device="cpu"), non_blocking=True)
         for index in sorted(self._witnesses):
             facts[2 + count + index] = differs_in_replica(self._witnesses.pop(index), job)
-        job.wait()  # taking part tells the others that this rank's sums are sound
         job.world.all_reduce(facts)
-        job.wait()
+        job.confirm(job.world)  # if this returns on any rank, the sums of all are sound
         total_squares, total_loss, *flags = facts.tolist()
         used, differing = flags[:count], flags[count:]
         for shard, differs in zip(self._shards, differing, strict=True):

@@ -23,7 +23,7 @@ from ntp_ext.reshard.scheduler import BUCKET_BYTES
 from ntp_ext.runtime.results import Change, RolledBack, StepResult
 from ntp_ext.runtime.roll_call import Decision, Report, RollCall, Situation
 from ntp_ext.runtime.standing import Standing
-from ntp_ext.runtime.stepper import OutOfStep, Stepper
+from ntp_ext.runtime.stepper import Asked, OutOfStep, Stepper
 from ntp_ext.state import Checkpoints, TrainingState
 from ntp_ext.state.checkpoints import Archive
 from ntp_ext.state.codec import decode, encode
@@ -66,7 +66,6 @@ class Recovery:
             self._check_policy()
         job.assembly.agree("Trainer", shared)
         self._standing = Standing(state, job, policy, shared | vars(stepper.settings))
-        state.headroom = len(job.launched.degrees) > 1 and policy.on_failure != "drop"
         if job.keeper:
             job.keeper.flush()
         self._start() if job.member.seated else state.discard()
@@ -80,14 +79,15 @@ class Recovery:
         """On a joining worker, ask for a seat, and return once it has one and its state."""
         if not self._member.seated:
             self._standing.apply()
-            self.regroup("ready", interrupted=False)
+            self.regroup("ready")
 
     def begin_step(self) -> None:
         self._began = time.perf_counter()
 
     def end_step(self) -> None:
         self._on_trial, self._member.proven = False, True
-        self._state.reserve((self._job.degree, self._job.shard))
+        if not self._state.is_reserved:  # only now is it known what a step leaves free
+            self._state.reserve(self._standing.foreseen_places())
         self._standing.publish_progress()
         if self._archive:
             self._archive.save_if_due()
@@ -102,47 +102,54 @@ class Recovery:
             self._archive.flush()
 
     def survives(self, error: Exception) -> bool:
-        epoch = self._member.epoch
         if isinstance(error, OutOfStep) and self._on_trial:  # the newcomers are taken to be wrong
             if not self._member.proven:
                 self._standing.withdraw(str(error))
-        # After an abort a GPU's results are garbage, which can raise anything.
-        elif self._is_final(error) or not (epoch.aborted or isinstance(error, CommunicationError)):
+        elif self._is_final(error) or not (isinstance(error, CommunicationError) or self._is_over):
             return False
-        epoch.abort()
-        self._member.die_of_device_fault(error)
-        self._standing.trouble = str(error).splitlines()[0] if str(error) else repr(error)
+        self._give_up(error)
         return True
 
-    def recover(self, closing: bool) -> None:
-        steps, self._began = self._state.steps, time.perf_counter()
+    def recover(self, closing: bool, began: float) -> None:
+        steps, self._began = self._state.steps, began
         self.regroup("closing" if closing else "between")
         if self._state.steps != steps:
             raise RolledBack(self._state.steps)
 
-    def regroup(self, situation: Situation, interrupted: bool = True) -> None:
+    def regroup(self, situation: Situation) -> None:
         """Returns once this worker is seated in an epoch that can train, or the job has ended."""
         member, fruitless = self._member, 0
         while True:
-            if interrupted:
-                member.post("regroup", f"gave up its connections ({self._standing.trouble})")
             try:
                 if self._try_epoch(situation):
                     return
-                interrupted = False
+                fruitless = 0
                 member.await_news()
             except CommunicationError as error:
-                member.epoch.abort()
-                member.die_of_device_fault(error)
                 member.roster.refresh()
                 news = member.roster.events[member.epoch.number :]
+                self._give_up(error, tell=not news or not member.calling_roll)
                 fruitless = 0 if any(e.kind != "regroup" for e in news) else fruitless + 1
+                if fruitless > MAX_STRIKES // 2 and not member.proven:
+                    raise  # a newcomer gives up first, in case the fault is its own
                 if fruitless > MAX_STRIKES:
                     raise JobFailure(f"the workers cannot connect to each other: {error}") from None
-                interrupted, self._standing.trouble = (
-                    not news or not member.calling_roll,
-                    str(error),
-                )
+
+    def _give_up(self, error: Exception, tell: bool = True) -> None:
+        """The log comes first, so that it has the cause and not a peer's echo of it."""
+        member, cause = self._member, str(error).partition("\n")[0] or repr(error)
+        if tell:
+            text = "" if isinstance(error, Asked) else f"gave up its connections ({cause})"
+            member.post("regroup", text)
+        member.epoch.abort()
+        member.die_of_device_fault(error)
+
+    @property
+    def _is_over(self) -> bool:
+        """Once any rank has aborted, a GPU's results are garbage, which can raise anything."""
+        member = self._member
+        member.roster.refresh()
+        return member.epoch.aborted or member.roster.interrupted_before > member.epoch.number
 
     def _is_final(self, error: Exception) -> bool:
         deliberate = isinstance(error, Refusal | JobFailure | RolledBack)
@@ -166,7 +173,7 @@ class Recovery:
             self._archive.check_folder()
             checkpoint = self._archive.restore()
         self._stepper.prepare(seating)
-        state.reserve((job.degree, job.shard))
+        state.reserve([])
         if self._archive and not checkpoint and self._policy.on_failure == "restart":
             self._archive.save()
         roll = RollCall(reports)
@@ -195,6 +202,7 @@ class Recovery:
         self._standing.sit(seating)
         if not member.seated:
             state.discard()
+            self._stepper.result = None
             self._standing.settle(roll)
             # Only from within a step can its program skip ahead to a later one.
             if me in decision.leavers or situation != "ready":
@@ -212,7 +220,7 @@ class Recovery:
         causes = (*self._standing.causes(), *decision.notes, *self._dropped(seating), *self._notes)
         self.latest = replace(
             change,
-            causes=causes or (f"the connections broke ({self._standing.trouble})",),
+            causes=causes,
             seconds=time.perf_counter() - self._began,
             bytes_within=migration.bytes_within if migration else 0,
             bytes_across=migration.bytes_across if migration else 0,
@@ -222,7 +230,7 @@ class Recovery:
         self._standing.settle(roll)
         self._standing.publish(roll, decision, causes)
         status = self._stop_status(decision) if roll.at_boundary else 0
-        if not (status and unchanged):
+        if not unchanged or (causes and not status):
             self._on_change(self.latest)
         if roll.at_boundary:
             self._stop_if_due(roll, status)
@@ -247,6 +255,7 @@ class Recovery:
         member, state, job = self._member, self._state, self._job
         message = None
         if member.worker == roll.chair:
+            self._stepper.release()  # which takes an unfinished step out of the ledger
             stopping = bool(member.roster.stop)
             decision = roll.decide(job.launched, self._policy, state.bytes_at, stopping)
             uninformed = roll.ahead and len(roll.ahead) < len(roll.reports)
@@ -257,6 +266,7 @@ class Recovery:
         if state.holding and state.steps < roll.steps:
             assert state.steps == roll.steps - 1
             self._stepper.roll_forward(decode(ledger["last"]))
+            member.proven = True
         self._stepper.release()
         for seated in decision.seating.replicas.values() if roll.ahead else ():
             newcomers = [worker for worker in seated if not roll.reports[worker].holding]
@@ -323,10 +333,11 @@ class Recovery:
         member.proven = True
         saved = f"step {step} is saved in {self.save()}" if self._archive else "nothing is saved"
         if not status:
-            deaths = member.roster.story()[-strikes:] or [self._standing.trouble]
+            troubles = (e for e in member.roster.events if e.kind == "regroup" and e.text)
+            causes = member.roster.story()[-strikes:] or [str(event) for event in troubles][-1:]
             raise JobFailure(
                 f"step {step + 1} was interrupted {strikes} times, which looks like a fault of "
-                f"the program or of the batch: {'; '.join(deaths)}. So the job ends, and {saved}"
+                f"the program or of the batch: {'; '.join(causes)}. So the job ends, and {saved}"
             )
         member.post("stop", "stopped the job", status)
         if self._job.rank == 0:

@@ -102,7 +102,13 @@ class RollCall:
         seating = seat([report for report in everyone if report.leaving is None])
         if seating.replicas or not leavers:
             gone = [report.worker for report in leavers]
-            return Decision(seating, gone, [f"worker {worker} left" for worker in gone])
+            notes = [f"worker {worker} left" for worker in gone]
+            notes += [
+                f"worker {worker} took a seat in replica {home}"
+                for worker, (home, _) in seating.seats.items()
+                if not self.reports[worker].candidate.seat
+            ]
+            return Decision(seating, gone, notes)
         causes = "; ".join(f"replica {home}: {cause}" for home, cause in seating.dropped.items())
         refusal = f"cannot leave: no replica would be left ({causes})"
         notes = [f"worker {report.worker} {refusal}" for report in leavers]

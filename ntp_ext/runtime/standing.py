@@ -16,7 +16,7 @@ from ntp_ext.comm import Job
 from ntp_ext.comm.roster import REFUSED, REQUESTS, Event, Roster
 from ntp_ext.models.export import describe
 from ntp_ext.plan import Policy
-from ntp_ext.plan.migration import Place
+from ntp_ext.plan.migration import Holding, Place
 from ntp_ext.plan.seating import Candidate, Seating
 from ntp_ext.runtime.roll_call import Decision, Report, RollCall, Situation
 from ntp_ext.runtime.status import STEPS, Status, Worker
@@ -28,14 +28,12 @@ class Standing:
     """
     Attributes:
         dropped: The replicas that the user knows to be dropped, and why.
-        trouble: The latest error that made this worker give up an epoch.
     """
 
     def __init__(
         self, state: TrainingState, job: Job, policy: Policy, settings: Mapping[str, object]
     ) -> None:
         self.dropped: dict[int, str] = {}
-        self.trouble = ""
         self._state = state
         self._job = job
         self._member = job.member
@@ -119,12 +117,16 @@ class Standing:
         self._strikes = roll.steps, max(report.strikes for report in roll.reports.values())
         self._settled = self._member.epoch.number
         self._company &= roll.reports.keys()
-        if roll.at_boundary:
+        asked = any(e.kind in REQUESTS for e in self._roster.events[self._answered : self._settled])
+        has_spares = not all(report.candidate.seat for report in roll.reports.values())
+        if roll.at_boundary or not (asked or has_spares):
             self._answered = self._settled
 
     def causes(self) -> list[str]:
         events = self._roster.events[self._settled : self._member.epoch.number]
-        return [str(event) for event in events if event.kind in ("died", "join", "stop")]
+        causes = [str(event) for event in events if event.kind in ("died", "join", "stop")]
+        troubles = [str(event) for event in events if event.kind == "regroup" and event.text]
+        return causes or troubles[:1]
 
     def publish(self, roll: RollCall, decision: Decision, causes: Sequence[str]) -> None:
         """For `ntp-ext status`, and for the supervisors."""
@@ -149,6 +151,16 @@ class Standing:
         if self._job.rank == 0:
             self._roster.store.set(STEPS, str(self._state.steps))
 
+    def foreseen_places(self) -> list[Place]:
+        """This rank's own, and those that it would take if its replica lost a rank and went on."""
+        job, policy, room = self._job, self._policy, self._room()
+        smaller, launched = job.degree - 1, job.launched.degrees
+        could_go_on = len(launched) > 1 and smaller >= policy.least_degree(max(launched))
+        if not could_go_on or (room is not None and self._state.bytes_at(smaller) > room):
+            return [(job.degree, job.shard)]
+        shards = {job.shard - 1, job.shard} & set(range(smaller))
+        return [(job.degree, job.shard), *((smaller, shard) for shard in shards)]
+
     def _count_strike(self) -> int:
         step, strikes = self._strikes
         events = self._roster.events[self._settled : self._member.epoch.number]
@@ -161,9 +173,11 @@ class Standing:
         if self._policy.memory_limit or device.type != "cuda":
             return self._policy.memory_limit
         usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        own = self._state.bytes_at(self._seat[0]) if self._seat else 0
+        if not self._seat or self._state.holding != Holding.of(self._seat):
+            return usable
+        own = self._state.bytes_at(self._seat[0]) + self._state.headroom_bytes
         # A smaller replica takes fewer samples, so a rank's activations stay about as they were.
-        return usable - max(torch.cuda.max_memory_allocated(device) - own, 0) * bool(self._seat)
+        return usable - max(torch.cuda.max_memory_allocated(device) - own, 0)
 
     def _check_identity(self) -> None:
         theirs = json.loads(self._roster.store.get("identity"))

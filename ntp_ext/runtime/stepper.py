@@ -25,6 +25,10 @@ class OutOfStep(Refusal):
     """Ranks brought different batches or learning rates to a step."""
 
 
+class Asked(CommunicationError):
+    """Some rank knows of a request, so all give up the epoch before the step begins."""
+
+
 @dataclass(frozen=True)
 class StepSettings:
     """The Trainer's arguments of the same names."""
@@ -72,6 +76,7 @@ class Stepper:
         self._count = count
         self._reshard: ReshardScheduler | None = None
         self._speeds = settings.speeds
+        self._buffers_before: dict[str, Tensor] = {}
 
     def prepare(self, seating: Seating) -> None:
         """Plan the sync and the batch shares of a new epoch."""
@@ -93,6 +98,7 @@ class Stepper:
             raise ValueError(f"a batch's tensors must have one number of samples, not {sizes}")
         shares = split_batch(sizes.pop(), self._speeds)
         tokens, model = int(self._count(batch)), self._state.model
+        self._buffers_before = {k: v.clone() for k, v in self._state.model_buffers().items()}
         self.midway = True
         if not model.training:
             model.train()
@@ -124,10 +130,13 @@ class Stepper:
         self._update(facts)
 
     def release(self) -> None:
-        """Free the gradients, which leaves room for a migration."""
+        """Undo an unfinished step, and free the gradients, which leaves room for a migration."""
         self.halt()
+        for name, value in self._buffers_before.items() if self.midway else ():
+            self._state.model.get_buffer(name).data.copy_(value)
         self.midway, self._reshard = False, None
         self._state.model.zero_grad()
+        torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache
 
     def _open(self, fingerprint: int, asked: bool) -> None:
         """Ranks with their own batches, as under DDP, would hang or train on nonsense."""
@@ -137,9 +146,10 @@ class Stepper:
         self._job.wait()
         (any_asked, *highest), (_, *lowest) = bounds.tolist()
         if any_asked:
-            raise CommunicationError("the job was asked to change")
+            raise Asked
         for name, high, low in zip(("batch", "learning rate"), highest, lowest, strict=True):
             if high != -low:
+                self._job.confirm(self._job.world)
                 raise OutOfStep(
                     f"ranks disagree on the {name} in step {self._state.steps + 1}: "
                     "every rank must pass the same global batch and follow the same schedule"
@@ -151,7 +161,7 @@ class Stepper:
         """Accumulate this replica's gradient, and return its term of the loss."""
         device, autocast = self._job.device, self.settings.compute_dtype != torch.float32
         total = torch.zeros((), dtype=torch.float64, device=device)
-        size = self.settings.micro_batch or max(len(share), 1)
+        size = self.settings.micro_batch or self._pass_size(len(share), batch)
         for start in share[::size]:
             stop = min(start + size, share.stop)
             samples = {name: tensor[start:stop].to(device) for name, tensor in batch.items()}
@@ -161,6 +171,14 @@ class Stepper:
                 loss.backward()
             total += loss.detach()
         return total
+
+    def _pass_size(self, share: int, batch: Batch) -> int:
+        """A share that has grown since the launch is split, so that activations still fit."""
+        job, samples = self._job, len(next(iter(batch.values())))
+        home = job.member.home or 0
+        at_launch = len(split_batch(samples, self.settings.speeds)[home])
+        most = max(math.ceil(at_launch * job.degree / job.launched.degrees[home]), 1)
+        return math.ceil(share / math.ceil(share / most)) if share else 1
 
     def _update(self, facts: dict[str, Any]) -> None:
         result, state = StepResult(**facts["result"]), self._state

@@ -28,7 +28,7 @@ class Trainer:
 
     Args:
         max_grad_norm: Clip the global gradient norm to this.
-        micro_batch: The most samples in one forward pass. By default, a replica's whole share.
+        micro_batch: The most samples in one forward pass. By default, a replica's share at launch.
         lr_scheduler: Stepped after every update.
         compute_dtype: bfloat16 runs forward under autocast. Weights and gradients stay fp32.
         checkpoints: Where to save, and to resume from.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ntp_ext.comm import Backend, Member
@@ -22,13 +23,12 @@ def migrate(
     Either all movers repack a bucket or none does, so `state.holding` is always true, and no
     element is given up before its next holder has it.
     """
-    me, crew, movers = member.worker, plan.crew, plan.movers
+    me, crew = member.worker, plan.crew
     if me not in crew:
         return
     assembly, rank_of = member.among(crew, "crew"), {w: rank for rank, w in enumerate(crew)}
     group = assembly.connect(range(len(crew)), backend)
-    agreement = member.among(movers, "movers") if me in movers else None
-    entries = state.entries()
+    entries, moves = state.entries(), me in plan.movers
     widths = [state.tensor(entry).element_size() for entry in entries]
 
     def run(bucket: range) -> None:
@@ -46,8 +46,8 @@ def migrate(
         group.exchange(sends, receives)
         member.epoch.wait(backend.device)
         sends.clear()  # these would keep a reallocated entry's old memory alive
-        if agreement and target:
-            agreement.barrier("migration")
+        assembly.barrier("migration")  # a donor that aborted has sent garbage, and stays away
+        if target and moves:
             for index in bucket:
                 if me in plan.fetches[index]:
                     kept = [fetch[1:] for fetch in plan.fetches[index][me] if fetch.source == me]
@@ -61,3 +61,4 @@ def migrate(
     if target:
         state.holding = Holding.of(target)
     assembly.disconnect([group], "the end of a migration")
+    torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache

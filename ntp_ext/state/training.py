@@ -44,7 +44,6 @@ class TrainingState:
         random: torch's generators, as the last step left them.
         adopted: Whether it came from elsewhere, so that `random` is not yet this process's.
         holding: What the entries are cut for.
-        headroom: Whether to allocate each entry with room for the loss of one more rank.
     """
 
     def __init__(
@@ -62,12 +61,13 @@ class TrainingState:
         self.random = random_state(job.device)
         self.adopted = False
         self.holding = Holding.of((job.degree, job.shard))
-        self.headroom = False
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self._names: dict[Tensor, str] = {shard.parameter: shard.name for shard in self.shards}
+        saved = model.state_dict(keep_vars=True).keys()
+        self._buffer_names = [name for name, _ in model.named_buffers() if name in saved]
         self._buffers: dict[str, Tensor] = {}
-        self._reserved_for = -1
+        self._reserved_for: int | None = None
 
     def entries(self) -> list[Entry]:
         """In one order on all ranks. An optimizer adds its slots at a parameter's first update."""
@@ -100,22 +100,27 @@ class TrainingState:
 
         Returns it flattened. Only what `kept` moves is valid.
         """
-        old, shape = self.tensor(entry), entry.spec.local_shape(*place)
-        buffer = self._buffers.get(entry.key)
-        if buffer is None or buffer.data_ptr() != old.data_ptr():
-            buffer = old.reshape(-1)
+        shape = entry.spec.local_shape(*place)
+        buffer = self._memory(entry)
         if prod(shape) <= len(buffer):
             repack(buffer, kept)
         else:
-            buffer = self._reallocate(entry, place, kept)
+            buffer = self._reallocate(entry, prod(shape), kept)
         self._assign(entry, buffer, shape)
         return buffer[: prod(shape)]
 
-    def reserve(self, place: Place) -> None:
-        """Give headroom to the entries that the optimizer has made since the last call."""
-        if self._reserved_for == len(self.optimizer.state):
-            return
-        self._reserved_for = len(self.optimizer.state)
+    @property
+    def is_reserved(self) -> bool:
+        """Until the optimizer adds slots, or the entries are freed."""
+        return self._reserved_for == len(self.optimizer.state)
+
+    @property
+    def headroom_bytes(self) -> int:
+        return sum(self._memory(e).nbytes - self.tensor(e).nbytes for e in self.entries())
+
+    def reserve(self, places: Sequence[Place]) -> None:
+        """Make every entry contiguous, with the room to be recut for any of `places`."""
+        self._reserved_for = len(self.optimizer.state) if places else None
         for entry in self.entries():
             tensor = self.tensor(entry)
             if tensor.shape != entry.parameter.shape:
@@ -123,9 +128,9 @@ class TrainingState:
                     f"the optimizer's {entry.slot} for {entry.name} does not have that "
                     "parameter's shape, so it cannot be element-wise"
                 )
-            roomy = entry.key in self._buffers or self._capacity(entry, place) <= tensor.numel()
-            if not (roomy and tensor.is_contiguous()):
-                buffer = self._reallocate(entry, place, [(0, 0, tensor.numel())])
+            size = max([tensor.numel(), *(prod(entry.spec.local_shape(*p)) for p in places)])
+            if not tensor.is_contiguous() or size > len(self._memory(entry)):
+                buffer = self._reallocate(entry, size, [(0, 0, tensor.numel())])
                 self._assign(entry, buffer, tensor.shape)
 
     def discard(self) -> None:
@@ -134,6 +139,7 @@ class TrainingState:
         for entry in self.entries():
             self._assign(entry, self.tensor(entry).new_empty(0), (0,))
         self._buffers.clear()
+        self._reserved_for = None
 
     def ledger(self) -> dict[str, Any]:
         optimizer, names = self.optimizer, self._names
@@ -155,7 +161,7 @@ class TrainingState:
             "scalars": encode(scalars, "the optimizer"),
             "groups": encode(groups, "the optimizer"),
             "schedule": encode(schedule, "the lr_scheduler"),
-            "buffers": encode(self._model_buffers(), "the model"),
+            "buffers": encode(self.model_buffers(), "the model"),
         }
 
     def adopt(self, ledger: dict[str, Any]) -> None:
@@ -187,26 +193,25 @@ class TrainingState:
         facts: dict[str, object] = {}
         for name, parameter, spec in self.shards:
             facts[f"the parameter {name}"] = f"{dtype_name(parameter.dtype)}{[*spec.plain_shape]}"
-        for name, buffer in self._model_buffers().items():
+        for name, buffer in self.model_buffers().items():
             facts[f"the buffer {name}"] = f"{dtype_name(buffer.dtype)}{[*buffer.shape]}"
         facts["the optimizer"] = type(optimizer).__name__
         facts["the lr_scheduler"] = self.lr_scheduler and type(self.lr_scheduler).__name__
         return facts | {f"the optimizer's group for {names[p]}": i for p, i in groups.items()}
 
-    def _model_buffers(self) -> dict[str, Tensor]:
-        saved = self.model.state_dict(keep_vars=True).keys()
-        return {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
+    def model_buffers(self) -> dict[str, Tensor]:
+        return {name: self.model.get_buffer(name) for name in self._buffer_names}
 
-    def _capacity(self, entry: Entry, place: Place) -> int:
-        degree, shard = place
-        places = [place]
-        if self.headroom and degree > 1:  # this rank stays in its shard, or moves down one
-            places += [(degree - 1, s) for s in (shard - 1, shard) if 0 <= s < degree - 1]
-        return max(prod(entry.spec.local_shape(*each)) for each in places)
+    def _memory(self, entry: Entry) -> Tensor:
+        tensor, buffer = self.tensor(entry), self._buffers.get(entry.key)
+        # An empty tensor has no address, so it is their storages that are compared.
+        if buffer is not None and buffer.untyped_storage() is tensor.untyped_storage():
+            return buffer
+        return tensor.reshape(-1)
 
-    def _reallocate(self, entry: Entry, place: Place, kept: Sequence[Move]) -> Tensor:
+    def _reallocate(self, entry: Entry, size: int, kept: Sequence[Move]) -> Tensor:
         old = self.tensor(entry).reshape(-1)
-        buffer = old.new_empty(self._capacity(entry, place))
+        buffer = old.new_empty(size)
         for to, offset, numel in kept:
             buffer[to : to + numel] = old[offset : offset + numel]
         return buffer

@@ -206,9 +206,7 @@ def main(faults: int = 200, seed: int = 0) -> None:
 
     stalls, deaths = saboteur.stalls, saboteur.roster.story()
     print(", ".join(f"{number} {kind}" for kind, number in saboteur.done.most_common()))
-    print(
-        f"from a burst to two steps on: median {median(stalls):.1f} s, most {max(stalls):.1f} s"
-    )
+    print(f"from a burst to two steps on: median {median(stalls):.1f} s, most {max(stalls):.1f} s")
     print(f"after {steps} steps, the worst tensor's update is off by {error:.1e} of it")
     grew = False
     for worker, before, after in zip(WITNESSES, *usage, strict=True):

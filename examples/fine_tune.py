@@ -15,7 +15,8 @@ import ntp_ext
 LENGTH, GLOBAL_BATCH = 64, 14
 
 tp, name, text_file, out = sys.argv[1:]
-tokens = AutoTokenizer.from_pretrained(name)(Path(text_file).read_text("utf-8-sig"))["input_ids"]
+tokenizer = AutoTokenizer.from_pretrained(name)
+tokens = tokenizer(Path(text_file).read_text("utf-8-sig"))["input_ids"]
 samples = torch.tensor(tokens).unfold(0, LENGTH, LENGTH)
 batches = [{"input_ids": batch} for batch in samples.split(GLOBAL_BATCH)]  # alike on every rank
 
@@ -29,3 +30,5 @@ with ntp_ext.init(tp) as job:
         if job.rank == 0:
             print(f"step {result.step} loss {result.loss:.4f} samples {result.samples}")
     model.save_pretrained(out)
+    if job.rank == 0:
+        tokenizer.save_pretrained(out)

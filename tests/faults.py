@@ -63,6 +63,12 @@ def _after_a_moment(action, job):
     threading.Timer(0.003, action, [job]).start()
 
 
+def await_the_checkpoint(job):
+    """That of step 2."""
+    job.keeper.flush()
+    wait_until(lambda: any(job.keeper._archive.folder.glob("step-*2")), 60, "it was not written")
+
+
 def miss_the_commit(job):
     wait_until(lambda: job.member.epoch.aborted, 60, "nobody died")
     raise CommunicationError("the abort came first")

@@ -6,11 +6,11 @@ program.py FOLDER
 import os
 import sys
 import time
-from itertools import count
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import ntp_ext
 
@@ -45,7 +45,10 @@ def main(folder):
         def has_enough():
             return job.world.all_reduce(torch.tensor(int((folder / "enough").exists()))).item()
 
-        for _ in trainer.run(lambda start: map(batch, count(start))):
+        def batches(start):
+            return DataLoader(range(start, 10**6), None, collate_fn=batch, num_workers=1)
+
+        for _ in trainer.run(batches):
             print(f"worker {job.worker} pid {os.getpid()} at {job.layout}\n", end="", flush=True)
             if job.worker == 1 and (folder / "bug").exists():
                 raise KeyError("a bug of the user's")

@@ -8,8 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from command import wait_until
-from faults import Fault, assert_as_if_nothing_happened, survive, train
+from faults import Fault, assert_as_if_nothing_happened, await_the_checkpoint, kill, survive, train
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import batches, make_optimizer, tiny_model
@@ -194,7 +193,7 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     torch.testing.assert_close(first, 0.1 * weight)
 
 
-def with_dropout(folder, steps, data=DATA):
+def with_dropout(folder, steps, data=DATA, passes=0):
     with ntp_ext.init(device="cpu") as job:
         torch.manual_seed(0)
         model = nn.Sequential(
@@ -208,7 +207,16 @@ def with_dropout(folder, steps, data=DATA):
             loss_fn=lambda model, batch: model(batch["input_ids"].float()).square().sum(),
             count_fn=lambda batch: len(batch["input_ids"]),
         )
+        if passes:
+            return [result for _ in range(passes) for result in trainer.run(data[:steps])]
         return [trainer.step(batch) for batch in data[:steps]]
+
+
+@pytest.mark.parametrize("done", [0, 2, 4, 6])
+def test_passes_over_the_data_follow_each_other_across_a_resume(tmp_path, done):
+    whole = with_dropout(tmp_path / "whole", 9, DATA[:3] * 3)
+    with_dropout(tmp_path / "parts", done, DATA[:3] * 3)
+    assert with_dropout(tmp_path / "parts", 3, passes=3) == whole[done:]
 
 
 def test_a_plain_loop_resumes_with_the_same_random_numbers(tmp_path):
@@ -223,11 +231,6 @@ def test_a_resume_on_other_batches_is_refused(tmp_path):
     with_dropout(tmp_path, 2)
     with pytest.raises(Refusal, match="batch 2 is not the one"):
         with_dropout(tmp_path, 5, DATA[2:])
-
-
-def await_the_checkpoint(job):
-    job.keeper.flush()
-    wait_until(lambda: any(job.keeper._archive.folder.glob("step-*2")), 60, "it was not written")
 
 
 def test_the_job_goes_back_by_itself_when_the_last_copy_is_lost(ranks_on_each_backend, tmp_path):
@@ -245,8 +248,9 @@ def roll_back_a_plain_loop(job, folder):
     trainer.step(DATA[0])
     trainer.save()
     trainer.step(DATA[1])
+    job.assembly.barrier("test")
     if job.worker == 1:
-        Fault(1, 3).action(job)
+        kill(job)
     with pytest.raises(RolledBack, match="checkpoint of step 1"):
         trainer.step(DATA[2])
     return trainer.steps, trainer.step(DATA[1]).step

@@ -156,7 +156,7 @@ def test_bad_flags_are_refused_before_any_rank_starts(
     Path("earlier").mkdir()
     Path("earlier/metrics.jsonl").write_text("kept")
     with pytest.raises(typer.Exit) as stop:
-        train(**options)
+        train(None, **options)
     assert stop.value.exit_code == 2
     assert message in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]

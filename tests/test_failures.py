@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -228,8 +229,13 @@ def test_shares_follow_the_degrees(ranks):
     assert [result.samples for result in outcomes[0].results] == [(7, 7), (8, 6), (8, 6)]
 
 
+def die_together(job):
+    job.member.among([1, 3], "victims").barrier("test")
+    kill(job)
+
+
 def test_the_loss_of_the_last_copy_is_named(ranks):
-    faults = [Fault(worker, 2, "between") for worker in (1, 3)]
+    faults = [Fault(worker, 2, "between", die_together) for worker in (1, 3)]
     with pytest.raises(JobFailure, match=r"no worker holds rows .* of model\..*no checkpoint"):
         ranks("2,2", train, batches(), faults)
 
@@ -266,12 +272,25 @@ def test_an_error_of_the_program_ends_the_job_with_its_traceback(ranks, phase, a
         ranks("2,2", train, batches(), [Fault(1, 2, phase, action)])
 
 
-def crash(job):
-    os._exit(139)
+def exit_cleanly(job, after):
+    time.sleep(after)
+    sys.exit(0)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_rank_that_leaves_its_loop_alone_is_neither_a_success_nor_a_hang(ranks, early):
+    faults = [Fault(1, 2, "between", partial(exit_cleanly, after=0 if early else 1))]
+    with pytest.raises(JobFailure, match="worker 1 closed the job while others were in step 2"):
+        ranks("1,1", train, batches(), faults, timeout=3600, pause=0.5 * early)
+
+
+def crash_the_last_rank(job):
+    if job.rank == job.layout.world_size - 1:
+        os._exit(139)
 
 
 def test_a_step_that_keeps_killing_does_not_eat_the_job(ranks):
-    faults = [Fault(7 - turn, 2, "forward", crash, nth=turn + 1) for turn in range(7)]
+    faults = [Fault(w, 2, "forward", crash_the_last_rank, n) for w in range(8) for n in range(1, 9)]
     with pytest.raises(JobFailure, match="step 2 was interrupted 5 times"):
         ranks("2,6", train, batches(), faults)
 

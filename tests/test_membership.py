@@ -4,7 +4,8 @@ import time
 
 import pytest
 import torch
-from faults import Fault, drain, survive, train, warm_up
+from command import wait_until
+from faults import Fault, await_the_checkpoint, drain, kill, survive, train, warm_up
 from oracle import batches, make_optimizer, tiny_model, train_whole
 
 import ntp_ext
@@ -12,6 +13,7 @@ from ntp_ext import Checkpoints, Policy
 from ntp_ext.comm import CommunicationError, JobFailure, Refusal
 from ntp_ext.comm.roster import Event
 from ntp_ext.layers.sharded import shards_of
+from ntp_ext.runtime.heartbeats import has_signed_off
 
 
 @pytest.mark.parametrize(("tp", "worker", "final"), [("3", 0, "2"), ("2,1", 2, "2")])
@@ -91,14 +93,19 @@ def test_a_spare_sits_out_any_number_of_requests(ranks):
     survive(ranks, "2,2", "2,2", *requests, Fault(3, 9), joins=[0], data=batches(steps=9))
 
 
+def await_its_exit(job):
+    wait_until(lambda: has_signed_off(job.member.roster.store, 3), 60, "it did not exit")
+
+
 def with_a_misfit(job, difference):
     data, shape = batches(steps=5), {}
     if job.member.joiner and difference == "model":
         shape = {"ffn": 20}
     if job.member.joiner and difference == "data":
         data.insert(0, data.pop())
-    joins = [] if difference == "model" else [2]
-    return train(job, data, shape=shape, joins=joins, pause=0.3 * (difference == "model"))
+    if difference == "data":
+        return train(job, data, joins=[2])
+    return train(job, data, [Fault(0, 3, "between", await_its_exit)], shape)
 
 
 @pytest.mark.parametrize("difference", ["model", "data"])
@@ -139,7 +146,8 @@ def test_a_job_with_no_replica_left_says_why(ranks):
 @pytest.mark.parametrize(("every", "back_to"), [(2, 2), (None, 0)])
 def test_the_policy_to_restart_goes_back_to_a_checkpoint(ranks, tmp_path, every, back_to):
     options = {"policy": Policy("restart"), "checkpoints": Checkpoints(tmp_path, every)}
-    outcomes = survive(ranks, "2,2", "2,1", Fault(3, 4), pause=0.1, **options)
+    saved = [Fault(3, 3, "between", await_the_checkpoint)] if every else []
+    outcomes = survive(ranks, "2,2", "2,1", *saved, Fault(3, 4), **options)
     assert [result.step for result in outcomes[0].results] == [1, 2, 3, *range(back_to + 1, 6)]
 
 
@@ -168,7 +176,7 @@ def addresses_across_a_death(job):
         ]
         seen.append([(tensor.untyped_storage().data_ptr(), tensor.numel()) for tensor in tensors])
         if (result.step, job.worker) == (2, 4):
-            Fault(4, 3).action(job)
+            kill(job)
     return job.replica, seen[0], seen[-1], trainer.membership.bytes_across
 
 

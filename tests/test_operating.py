@@ -13,6 +13,7 @@ from runs import assert_equals_one_process
 from transformers import AutoModelForCausalLM
 
 from ntp_ext.cli.export import export
+from ntp_ext.cli.folder import RunFolder
 from ntp_ext.cli.operate import drain, join, status
 from ntp_ext.plan import Layout
 from ntp_ext.runtime import Change, StepResult
@@ -65,6 +66,9 @@ def test_a_day_in_the_life_of_a_run(flags, tmp_path, capsys):
         assert (state["tp"], [each["worker"] for each in state["workers"]]) == ("2,1", [0, 1, 3])
         assert "worker 2 (pid" in state["deaths"][0]
 
+        with pytest.raises(ValueError, match="still going"):  # a launch that checked too early
+            RunFolder(out).claim(RunFolder(out).read_record())
+        assert "workers 0, 1, 3 cannot leave" in refusal(capsys, drain, str(out), [0, 1, 3])[1]
         assert "has no worker 2" in refusal(capsys, drain, str(out), [2])[1]
         assert "--replica must be" in refusal(capsys, join, str(out), replica=2)[1]
         with start(*NTP_EXT, "join", out) as joiner:
@@ -82,9 +86,10 @@ def test_a_day_in_the_life_of_a_run(flags, tmp_path, capsys):
 
     code, output = run(*flags, "--resume")
     assert (code, "has --lr 0.0001, and cannot go on with 0.1" in output) == (2, True)
-    code, output = run(*flags, "--lr", GENTLE, "--steps", last + 2, "--tp", "3", "--resume")
+    code, output = run(*NTP_EXT, "train", "--out", out, "--steps", last + 2, "--tp", 3, "--resume")
     assert code == 0, output
-    assert_equals_one_process(out, [2, 2], [2, 1], [2, 2], [1, 2], [3], steps=last + 2, lr=GENTLE)
+    layouts = [2, 2], [2, 1], [2, 1], [2, 2], [1, 2], [3]
+    assert_equals_one_process(out, *layouts, steps=last + 2, lr=GENTLE)
 
     export(out, tmp_path / "exported")
     final, exported = map(
@@ -107,6 +112,18 @@ def test_a_signal_to_every_process_saves_and_leaves_none(flags, tmp_path, number
         code, output = job.finish()
     assert (code, "Traceback" in output) == (128 + number, False), output
     assert (out / f"checkpoints/step-{events(out, 'step')[-1]['step']:08d}").is_dir()
+
+
+def test_a_worker_that_comes_too_late_says_so(flags, tmp_path):
+    with start(*flags, *ENDLESS, "--tp", "1") as job:
+        await_steps(tmp_path / "out", job)
+        with start(*NTP_EXT, "join", tmp_path / "out", "--", "-c", "while 1: pass") as joiner:
+            wait_until(lambda: len(joiner.family()) == 2, 60, "no worker was started")
+            job.process.terminate()
+            assert joiner.finish()[1].splitlines()[1:] == [
+                "worker 1 ended before it had joined the job"
+            ]
+        assert job.finish()[0] == 143
 
 
 def test_workers_do_not_outlive_a_killed_command(flags, tmp_path):

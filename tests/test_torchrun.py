@@ -69,6 +69,8 @@ def test_sigterm_drains_another_host_and_saves_on_the_first(tmp_path):
         second.process.terminate()
         await_line(first, 0, "2")
         second.finish()
+        for supervisor in psutil.Process(first.process.pid).children():
+            supervisor.terminate()  # as systemd does, and torchrun then repeats it
         first.process.terminate()
         assert "is saved in" in first.finish()[1]
     (saved,) = (tmp_path / "checkpoints").iterdir()

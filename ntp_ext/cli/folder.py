@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,14 @@ class Record:
             source = self.flags["data"] or "the demo's text"
             raise ValueError(f"the data or the tokenizer is not what the run began with ({source})")
 
+    def complete(self, settings: Settings, omitted: Callable[[str], bool]) -> Settings:
+        """A resume has the run's own flags, but for those that it is given, and the layout."""
+        names = {field.name for field in fields(settings)} - {"tp"}
+        own = {name: value for name, value in self.flags.items() if name in names and omitted(name)}
+        if own.get("data"):
+            own["data"] = Path(own["data"])
+        return replace(settings, **own)
+
     def arguments(self) -> list[str]:
         return [
             flag(name if value else f"no_{name}")
@@ -83,8 +93,7 @@ class RunFolder:
         if not os.path.lexists(self.record):
             return None
         record = self.read_record()
-        if record.find_job():
-            raise ValueError(f"the run in {path} is still going: see `ntp-ext status`")
+        self._check_idle(record)
         for name in FIXED:
             if (before := record.flags[name]) != (now := getattr(settings, name)):
                 raise ValueError(
@@ -95,9 +104,9 @@ class RunFolder:
 
     def read_record(self) -> Record:
         try:
-            fields = json.loads(self.record.read_bytes())
-            if (version := fields.pop("format")) == FORMAT:
-                record = Record(**fields)
+            content = json.loads(self.record.read_bytes())
+            if (version := content.pop("format")) == FORMAT:
+                record = Record(**content)
                 Address(**record.address), [record.flags[name] for name in (*FIXED, "data")]
                 return record
         except OSError as error:
@@ -106,7 +115,17 @@ class RunFolder:
             raise ValueError(f"{self.record} is cut short or is not the record of a run") from None
         raise ValueError(f"{self.record} has format {version!r}, and this release reads {FORMAT}")
 
-    def write_record(self, record: Record) -> None:
-        draft = self.record.with_name(".run.json")
-        draft.write_text(json.dumps({"format": FORMAT} | asdict(record), indent=2) + "\n")
-        draft.replace(self.record)
+    def claim(self, record: Record) -> None:
+        """Of two launches that both passed `check`, the second is refused here."""
+        with (self.path / ".lock").open("w") as lock:
+            with suppress(OSError):  # some shared file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if self.record.exists():
+                self._check_idle(self.read_record())
+            draft = self.record.with_name(".run.json")
+            draft.write_text(json.dumps({"format": FORMAT} | asdict(record), indent=2) + "\n")
+            draft.replace(self.record)
+
+    def _check_idle(self, record: Record) -> None:
+        if record.find_job():
+            raise ValueError(f"the run in {self.path} is still going: see `ntp-ext status`")

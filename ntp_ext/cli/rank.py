@@ -7,7 +7,7 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +17,7 @@ from ntp_ext.cli.folder import TOKEN, TOKENIZER, Record, RunFolder
 from ntp_ext.cli.inputs import Inputs, load_model
 from ntp_ext.cli.report import Report
 from ntp_ext.cli.settings import Settings
-from ntp_ext.comm import Job, Member
+from ntp_ext.comm import Job, JobFailure, Member, Refusal
 from ntp_ext.models import parallelize
 from ntp_ext.plan import Layout, Policy
 from ntp_ext.runtime import RolledBack, Trainer
@@ -63,12 +63,23 @@ def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, member: 
                     now = time.perf_counter()
                     report.step(result, now - began)
                     began = now
-                job.retry(export)
-                if settings.checkpoint_every:
-                    trainer.save()
+                with _failing("training is done"):
+                    job.retry(export)
+                with _failing(f"the model is in {folder.model}"):
+                    if settings.checkpoint_every:
+                        trainer.save()
                 break
         if report.leads:
             report.display.done(folder.model)
+
+
+@contextmanager
+def _failing(achieved: str) -> Iterator[None]:
+    """A full disk at the end is no fault of the input."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise JobFailure(f"{achieved}, but {refusal}") from None
 
 
 def _trainer(settings: Settings, model: torch.nn.Module, job: Job, report: Report) -> Trainer:
@@ -104,7 +115,7 @@ def _open(settings: Settings, inputs: Inputs, trainer: Trainer, report: Report, 
     store.set(TOKEN, token)
     address = asdict(Address.of(store))
     record = Record(settings.recorded(), inputs.checksum(), str(job.layout), address, token)
-    folder.write_record(record)
+    folder.claim(record)
     if inputs.tokenizer is not None:
         inputs.tokenizer.save_pretrained(folder.checkpoints / TOKENIZER)
     report.display.introduce(job, inputs.samples)

@@ -126,6 +126,8 @@ class Remote:
                         typer.echo(
                             f"worker {worker} {(said := place)}, and the layout is {status.tp}"
                         )
+        if not said:
+            typer.echo(f"worker {worker} ended before it had joined the job")
 
 
 def _names(status: Status) -> set[int]:

@@ -27,6 +27,7 @@ _failures = partial(_option, rich_help_panel=PANEL)
 
 
 def train(
+    context: typer.Context,
     model: Annotated[
         str | None, _option("A transformers folder or hub id.", "a small new Llama")
     ] = None,
@@ -116,7 +117,15 @@ def train(
     with one_line_errors():
         if resume and out is None:
             raise ValueError("--resume needs the run's folder as --out")
+        from ntp_ext.cli.folder import RunFolder
         from ntp_ext.cli.start import start_training
 
+        if resume and (folder := RunFolder(settings.out)).record.exists():
+            settings = folder.read_record().complete(settings, partial(_is_omitted, context))
         status = start_training(settings, has_out=out is not None)
     raise typer.Exit(status)
+
+
+def _is_omitted(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is None or source.name == "DEFAULT"

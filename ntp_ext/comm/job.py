@@ -28,7 +28,7 @@ class Keeper(Protocol):
     def recover(self, closing: bool, began: float) -> None:
         """`began` is when the interrupted work did, by `time.perf_counter`."""
 
-    def flush(self) -> None:
+    def flush(self, closing: bool = False) -> None:
         """Finish what runs in the background."""
 
 
@@ -139,7 +139,7 @@ class Job:
 
         def attempt() -> None:
             if self.keeper:
-                self.keeper.flush()
+                self.keeper.flush(closing=True)
             if not self.member.roster.outcome:
                 self.wait()
                 self.assembly.disconnect(self.assembly.epoch.groups)

@@ -37,6 +37,7 @@ class Member:
         proven: Whether it started with the job, or has done a step since it was last seated.
         supervised: Whether a supervisor reports its death.
         elastic: Whether something will answer the log's requests between steps.
+        attempting: The step that it is in, or else 0.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Member:
         self.seated = self.proven = not self.joiner
         self.supervised = False
         self.elastic = False
+        self.attempting = 0
         # The watcher's own, as a wait holds its connection.
         self._news = Roster(store.clone())  # type: ignore[attr-defined]
         self._watcher = threading.Thread(target=self._watch, name="ntp-member", daemon=True)
@@ -70,6 +72,11 @@ class Member:
     def changed_before(self) -> int:
         """As in `Roster`, without a trip to the store."""
         return self._news.changed_before
+
+    @property
+    def is_deserted(self) -> bool:
+        """Whether another worker has closed the job, and so will never come to this step."""
+        return self._news.close is not None and self.attempting > self._news.close.step
 
     def await_news(self) -> None:
         """Sleep until the log has grown past this epoch. Signal handlers can run meanwhile."""
@@ -172,7 +179,7 @@ class Member:
                 with self._lock:
                     epoch = self.epoch
                     limit = len(news.events) if self.calling_roll else news.interrupted_before
-                if limit > epoch.number:
+                if limit > epoch.number or (event.kind == "close" and self.is_deserted):
                     epoch.interrupt(str(event), news.store)
                 if event.kind == "died" and event.worker == self.worker:
                     self._vanish(event.status or FAILED)

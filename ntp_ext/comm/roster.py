@@ -12,7 +12,7 @@ from torch.distributed import DistStoreError, Store
 
 from ntp_ext.comm.board import decide_once
 
-Kind = Literal["join", "drain", "stop", "regroup", "died", "left", "exit", "end", "failed"]
+Kind = Literal["join", "drain", "stop", "regroup", "died", "left", "close", "exit", "end", "failed"]
 
 REQUESTS = "join", "drain", "stop"  # wait for the end of a step
 INTERRUPTIONS = "regroup", "died", "end", "failed"  # end the epoch at once
@@ -31,6 +31,7 @@ class Event:
     | regroup | `worker` has given up on `epoch` |
     | died | `worker` is excluded; with a `status`, it said so itself and is exiting |
     | left | `worker` has handed over its state and gone |
+    | close | `worker` is the first to close the job, after `step` |
     | exit | the interpreter of `worker` is exiting |
     | end | the job is complete |
     | failed | the job is over, with `status` |
@@ -41,6 +42,7 @@ class Event:
     text: str = ""
     status: int = 0
     epoch: int = 0
+    step: int = 0
 
     def __str__(self) -> str:
         return self.text if self.worker is None else f"worker {self.worker} {self.text}"
@@ -59,6 +61,7 @@ class Roster:
         self.exited: set[int] = set()
         self.excluded: dict[int, Event] = {}
         self.stop: Event | None = None
+        self.close: Event | None = None
         self.outcome: Event | None = None
         self.interrupted_before = 0  # every epoch with a lower number is over
         self.changed_before = 0  # likewise, has a request or a death to answer
@@ -88,6 +91,10 @@ class Roster:
     def new_worker(self) -> int:
         return self.launched + self.store.add("joined", 1) - 1
 
+    def numbered(self) -> set[int]:
+        """All workers so far, with those that are still starting."""
+        return set(range(self.launched + self.store.add("joined", 0)))
+
     def story(self, since: int = 0) -> list[str]:
         """The deaths from event `since` on."""
         return [str(event) for event in self.events[since:] if event.kind == "died"]
@@ -102,6 +109,8 @@ class Roster:
         if event.kind == "join":
             return True
         if event.kind in ("stop", "drain") and self.stop:
+            return False
+        if event.kind == "close" and self.close:
             return False
         if event.kind == "regroup" and self.interrupted_before > event.epoch:
             return False
@@ -122,6 +131,8 @@ class Roster:
                 self.excluded[event.worker] = event
         if event.kind == "stop":
             self.stop = event
+        if event.kind == "close":
+            self.close = event
         if event.kind in ("end", "failed"):
             self.outcome = event
         if event.kind in INTERRUPTIONS:

@@ -36,8 +36,8 @@ def fork_server(modules: Sequence[str]) -> Iterator[None]:
     environment = os.environ.copy()
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
     resource_tracker.ensure_running()
-    # A SIGTERM to the whole process group must spare the server, which reports the workers' ends.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    # A signal to the whole process group must spare the server, which reports the workers' ends.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     forkserver.ensure_running()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.environ.clear()
@@ -89,7 +89,8 @@ class _Forked:
 
 
 def _work(task: bytes, orders: Orders, pulse: socket.socket, size: int, timeout: float) -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // size, 1))
     run_worker(orders.report(pulse.detach(), timeout), lambda member: pickle.loads(task)(member))

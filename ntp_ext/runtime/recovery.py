@@ -82,10 +82,12 @@ class Recovery:
             self.regroup("ready")
 
     def begin_step(self) -> None:
-        self._began = time.perf_counter()
+        self._began, self._member.attempting = time.perf_counter(), self._state.steps + 1
+        if self._member.is_deserted:
+            raise Asked
 
     def end_step(self) -> None:
-        self._on_trial, self._member.proven = False, True
+        self._on_trial, self._member.proven, self._member.attempting = False, True, 0
         if not self._state.is_reserved:  # only now is it known what a step leaves free
             self._state.reserve(self._standing.foreseen_places())
         self._standing.publish_progress()
@@ -97,7 +99,10 @@ class Recovery:
             raise ValueError("this Trainer has nowhere to save: give it checkpoints")
         return self._job.retry(self._archive.save)
 
-    def flush(self) -> None:
+    def flush(self, closing: bool = False) -> None:
+        if closing:
+            worker, steps = self._member.worker, self._state.steps
+            self._member.roster.post(Event("close", worker, "closed the job", step=steps))
         if self._archive:
             self._archive.flush()
 
@@ -191,7 +196,7 @@ class Recovery:
         everyone = member.among(workers, "everyone")
         decision = self._decide(roll, everyone)
         if roll.closing:
-            return self._finish()
+            return self._finish(roll)
         seating, me = decision.seating, member.worker
         if not seating.replicas:
             story = [*member.roster.story(), *self._dropped(seating)]
@@ -314,8 +319,13 @@ class Recovery:
         self._stepper.result = None
         return checkpoint
 
-    def _finish(self) -> bool:
+    def _finish(self, roll: RollCall) -> bool:
         """Some rank is closing the job, so there is nothing left to recover for."""
+        if roll.at_boundary and not self._member.roster.stop:
+            raise JobFailure(
+                f"worker {roll.closing[0]} closed the job while others were in step "
+                f"{roll.steps + 1}: all ranks must leave their loop at the same step"
+            )
         self._member.leave("end", "ended the job")
         if not self._member.seated:
             raise SystemExit(0)
@@ -331,7 +341,11 @@ class Recovery:
         if not status and strikes <= MAX_STRIKES:
             return
         member.proven = True
-        saved = f"step {step} is saved in {self.save()}" if self._archive else "nothing is saved"
+        try:
+            saved = self._archive and f"step {step} is saved in {self.save()}"
+        except Refusal as refusal:
+            raise JobFailure(f"the job stops, and {refusal}") from None
+        saved = saved or "nothing is saved"
         if not status:
             troubles = (e for e in member.roster.events if e.kind == "regroup" and e.text)
             causes = member.roster.story()[-strikes:] or [str(event) for event in troubles][-1:]

@@ -70,5 +70,5 @@ class RolledBack(RuntimeError):
     def __init__(self, step: int) -> None:
         super().__init__(
             f"the job went back to its checkpoint of step {step}, and needs the batches from there "
-            "on: give trainer.run a list, a loader or a function, or start the job again"
+            "on: give trainer.run a function of the first index, or start the job again"
         )

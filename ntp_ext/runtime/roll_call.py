@@ -75,6 +75,7 @@ class RollCall:
         steps: The furthest that any holder of state has got. The others are one step behind.
         ahead: The holders that are there.
         at_boundary: Whether all will next begin a step, which is when a worker can come or go.
+        closing: Those of the workers ahead that are closing the job.
     """
 
     def __init__(self, reports: Sequence[Report]) -> None:
@@ -86,7 +87,7 @@ class RollCall:
         # Whoever has begun the next step has passed all that the others still have before them.
         ready = [report.situation == "ready" for report in self.ahead or reports]
         self.at_boundary = any(ready) if self.ahead else all(ready)
-        self.closing = any(report.situation == "closing" for report in self.ahead)
+        self.closing = [report.worker for report in self.ahead if report.situation == "closing"]
 
     def decide(
         self, launched: Layout, policy: Policy, need: Callable[[int], int], stopping: bool
@@ -110,8 +111,8 @@ class RollCall:
             ]
             return Decision(seating, gone, notes)
         causes = "; ".join(f"replica {home}: {cause}" for home, cause in seating.dropped.items())
-        refusal = f"cannot leave: no replica would be left ({causes})"
-        notes = [f"worker {report.worker} {refusal}" for report in leavers]
+        names = f"worker{'s' * (len(leavers) > 1)} {', '.join(str(r.worker) for r in leavers)}"
+        notes = [f"{names} cannot leave: no replica would be left ({causes})"]
         return Decision(seat(everyone), [], notes, max(report.leaving or 0 for report in leavers))
 
     def parties(self, seating: Seating) -> dict[int, Party]:

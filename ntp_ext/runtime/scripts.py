@@ -93,6 +93,10 @@ def _spawn(
     arguments: Sequence[str], orders: Orders, pulse: socket.socket
 ) -> subprocess.Popen[bytes]:
     environment = os.environ | orders.environment(pulse.fileno())
+    # torchrun signals a whole process group, and a data loader's workers would die before the save.
     return subprocess.Popen(
-        [sys.executable, *arguments], env=environment, pass_fds=[pulse.fileno()]
+        [sys.executable, *arguments],
+        env=environment,
+        pass_fds=[pulse.fileno()],
+        start_new_session=True,
     )

@@ -172,7 +172,7 @@ class Supervisor:
             self.heartbeats.send(own)
             roster.refresh()
             for worker in self.heartbeats.silent(roster.live - own) if self._has_store else ():
-                cause = f"went silent with its host for {self.heartbeats.timeout:g} s"
+                cause = f"went silent with its host or supervisor for {self.heartbeats.timeout:g} s"
                 roster.post(Event("died", worker, cause))
         if roster.outcome or not roster.live:
             self._dismiss_starters()
@@ -206,6 +206,8 @@ class Supervisor:
         if outcome and outcome.kind == "failed" and not (roster.stop and not self._trains()):
             raise (Refusal if outcome.status == REFUSED else JobFailure)(outcome.text)
         if len(self._signals) > 1:
+            if not outcome:
+                print("interrupted again: exiting without a save", file=sys.stderr, flush=True)
             return 128 + self._signals[0]
         if roster.stop:
             return roster.stop.status
@@ -220,7 +222,7 @@ class Supervisor:
         with suppress(DistError):
             self.heartbeats.sign_off(self._workers)
             if self._has_store and len(self._signals) < 2:
-                self.heartbeats.await_sign_off(self.roster.known - self.roster.excluded.keys())
+                self.heartbeats.await_sign_off(self.roster.numbered() - self.roster.excluded.keys())
 
     def _home(self, worker: int) -> int | None:
         workers = status.workers if (status := Status.read(self.roster.store)) else ()
@@ -237,11 +239,16 @@ class Supervisor:
             child.process.kill()
         os._exit(FAILED)
 
+    def _note_signal(self, number: int, _: object) -> None:
+        """A SIGTERM often comes twice, directly and through torchrun. Only Ctrl-C insists."""
+        if not self._signals or number == signal.SIGINT:
+            self._signals.append(number)
+
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
         numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
-        before = [signal.signal(n, lambda number, _: self._signals.append(number)) for n in numbers]
+        before = [signal.signal(n, self._note_signal) for n in numbers]
         try:
             yield
         finally:

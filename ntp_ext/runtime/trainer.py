@@ -22,6 +22,8 @@ from ntp_ext.runtime.stepper import Stepper, StepSettings
 from ntp_ext.state import Checkpoints, TrainingState
 from ntp_ext.state.training import random_state, set_random_state
 
+Batches = Iterable[Batch] | Callable[[int], Iterable[Batch]]
+
 
 class Trainer:
     """Makes the update that the unsharded model would make on the same global batch.
@@ -69,7 +71,7 @@ class Trainer:
         self.model = model
         self.optimizer = optimizer
         self.job = job
-        self.steps = 0
+        self.steps = self._pass_start = 0
         speeds = job.launched.degrees if speeds is None else tuple(speeds)
         settings = StepSettings(max_grad_norm, micro_batch, compute_dtype, speeds, reshard or {})
         with job.assembly.all_or_none("Trainer"):
@@ -89,24 +91,22 @@ class Trainer:
         """The latest change, or else the start. None on a joining worker until it is seated."""
         return self._recovery.latest
 
-    def run(
-        self, batches: Iterable[Batch] | Callable[[int], Iterable[Batch]]
-    ) -> Iterator[StepResult]:
+    def run(self, batches: Batches) -> Iterator[StepResult]:
         """Train on all of `batches`, going to wherever a resume, a join or a rollback says.
 
         Args:
-            batches: The global batches from step 1 on, in an order that repeats. Or a function
-                that gives them from a given index on, which saves passing over the earlier ones.
+            batches: One pass of global batches, in an order that repeats. It follows the passes
+                that earlier calls have finished. Or a function that gives all batches from a given
+                index on, which saves reading the earlier ones.
         """
         self._recovery.await_seat()
         while True:
-            # To check an iterable's order, `step` is given the last batch that was trained on.
-            self._seek(self._state.steps if callable(batches) else max(self._state.steps - 1, 0))
-            source = batches(self.steps) if callable(batches) else islice(batches, self.steps, None)
+            source = self._remaining(batches)
             try:
                 for batch in source:
                     if (result := self.step(batch)).skipped != ALREADY_TRAINED:
                         yield result
+                self._pass_start = self.steps
                 return
             except RolledBack:
                 if isinstance(batches, Iterator):
@@ -147,7 +147,7 @@ class Trainer:
         proven = self.job.member.proven  # the job finds a joining worker out, and sends it away
         if self.steps == state.steps and state.last["batch"] != fingerprint and proven:
             raise Refusal(
-                f"batch {self.steps} is not the one that the checkpoint was trained on. Pass the "
+                f"batch {self.steps} is not the one that the job trained on in that step. Pass the "
                 "same batches in the same order from step 1 on, or give trainer.run a function"
             )
         return StepResult(self.steps, math.nan, math.nan, 0, (), ALREADY_TRAINED)
@@ -155,6 +155,20 @@ class Trainer:
     def save(self) -> Path:
         """Write a checkpoint now, and return it once it is complete. All ranks call this."""
         return self._recovery.save()
+
+    def _remaining(self, batches: Batches) -> Iterable[Batch]:
+        done, start = self._state.steps, self._pass_start
+        if callable(batches):
+            source = iter(batches(done))  # first, as a loader draws a random number here
+            self._seek(done)
+            return source
+        if done < start:
+            raise RolledBack(done)
+        self._seek(start)
+        source = iter(batches)
+        # The last batch that was trained on stays in, for `step` to check the order by.
+        self._seek(start + sum(1 for _ in islice(source, max(done - 1 - start, 0))))
+        return source
 
     def _seek(self, position: int) -> None:
         """A state from elsewhere brings its random state, which holds from its own step on."""

@@ -82,12 +82,12 @@ class Archive:
     def save_if_due(self) -> None:
         every, steps = self._checkpoints.every, self._state.steps
         if every and steps and steps % every == 0:
-            self._start()
+            self._start(warns=True)
 
     def save(self) -> Path:
         """Returns once the checkpoint is complete."""
         self._settle()
-        self._start()
+        self._start(warns=False)
         with self._job.assembly.all_or_none("save"):
             self.flush()
             if self._saving and self._saving.problem:
@@ -126,12 +126,12 @@ class Archive:
         self.flush()
         self._job.assembly.barrier("checkpoint")
 
-    def _start(self) -> None:
+    def _start(self, warns: bool) -> None:
         self.flush()
         self._saving = None
         job, path = self._job, self.folder / folder_name(self._state.steps)
         if not job.assembly.broadcast(job.rank == 0 and path.exists()):
-            self._saving = Saving(self._state, job, self.folder, self._checkpoints.keep)
+            self._saving = Saving(self._state, job, self.folder, self._checkpoints.keep, warns)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         state, job, content = self._state, self._job, checkpoint.content

@@ -45,7 +45,10 @@ class Saving:
         problem: Once `wait` returns, why the checkpoint failed, if this rank knows.
     """
 
-    def __init__(self, state: TrainingState, job: Job, folder: Path, keep: int) -> None:
+    def __init__(
+        self, state: TrainingState, job: Job, folder: Path, keep: int, warns: bool
+    ) -> None:
+        self._warns = warns
         self.problem: str | None = None
         self.path = folder / folder_name(state.steps)
         self._keep = keep
@@ -80,7 +83,8 @@ class Saving:
         except (OSError, DistError) as error:
             shutil.rmtree(self._staging, ignore_errors=True)
             self.problem = f"cannot save the checkpoint {self.path}: {error}"
-            logging.getLogger("ntp_ext").warning("%s", self.problem)
+            if self._warns:
+                logging.getLogger("ntp_ext").warning("%s", self.problem)
 
     def _write(self) -> dict[str, Any]:
         pieces, self._pieces = self._pieces, {}

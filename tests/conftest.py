@@ -7,10 +7,10 @@ from hypothesis import settings
 
 from ntp_ext.runtime.launch import fork_server
 
-pytest.register_assert_rewrite("command", "faults", "oracle", "ranks", "runs")
+pytest.register_assert_rewrite("command", "faults", "oracle", "ranks", "small_run")
 
 from ranks import Ranks  # noqa: E402
-from runs import training_flags  # noqa: E402
+from small_run import training_flags  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -8,8 +8,8 @@ import torch
 import typer
 from command import NTP_EXT, events, run, torchrun
 from oracle import tiny_model
-from runs import assert_equals_one_process
 from safetensors.torch import load_file, save_file
+from small_run import assert_equals_one_process
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ntp_ext.cli import demo

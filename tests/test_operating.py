@@ -9,7 +9,7 @@ import pytest
 import torch
 import typer
 from command import NTP_EXT, events, run, start, wait_until
-from runs import assert_equals_one_process
+from small_run import assert_equals_one_process
 from transformers import AutoModelForCausalLM
 
 from ntp_ext.cli.export import export

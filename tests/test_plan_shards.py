@@ -20,7 +20,7 @@ def test_kv_groups_are_split_when_that_is_more_even():
 
 
 def test_kv_heads_are_copied_to_their_queries():
-    assert Heads(8, 2, 8).kv_axis.spans(4) == [range(8), range(8), range(8, 16), range(8, 16)]
+    assert Heads(8, 2, 8).kv_axis.spans(4) == (range(8), range(8), range(8, 16), range(8, 16))
 
 
 def test_queries_may_pair_unevenly():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -64,7 +65,10 @@ def supervise_rank(arguments: Sequence[str]) -> int:
     # Whoever serves the store, the program must not try to as well.
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     supervisor = Supervisor(
-        meeting.store, partial(_spawn, arguments), has_store=orders.worker == 0, grace=GRACE_SECONDS
+        meeting.store,
+        partial(_Program, arguments),
+        has_store=orders.worker == 0,
+        grace=GRACE_SECONDS,
     )
     status = _run(supervisor, orders, speaks=orders.local_rank == 0)
     if supervisor.heartbeats.lost and (run_id := os.environ.get("TORCHELASTIC_RUN_ID")):
@@ -76,7 +80,9 @@ def supervise_rank(arguments: Sequence[str]) -> int:
 
 def supervise_joiner(store: dist.Store, orders: Orders, arguments: Sequence[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
-    supervisor = Supervisor(store, partial(_spawn, arguments), has_store=False, grace=GRACE_SECONDS)
+    supervisor = Supervisor(
+        store, partial(_Program, arguments), has_store=False, grace=GRACE_SECONDS
+    )
     return _run(supervisor, orders, speaks=True)
 
 
@@ -89,14 +95,23 @@ def _run(supervisor: Supervisor, orders: Orders, speaks: bool) -> int:
         return REFUSED if isinstance(error, Refusal) else FAILED
 
 
-def _spawn(
-    arguments: Sequence[str], orders: Orders, pulse: socket.socket
-) -> subprocess.Popen[bytes]:
-    environment = os.environ | orders.environment(pulse.fileno())
-    # torchrun signals a whole process group, and a data loader's workers would die before the save.
-    return subprocess.Popen(
-        [sys.executable, *arguments],
-        env=environment,
-        pass_fds=[pulse.fileno()],
-        start_new_session=True,
-    )
+class _Program(subprocess.Popen[bytes]):
+    """A worker in a process group of its own. torchrun signals a whole group, and a data loader's
+    processes would die before the save. They must not outlive a worker that dies, though."""
+
+    def __init__(self, arguments: Sequence[str], orders: Orders, pulse: socket.socket) -> None:
+        super().__init__(
+            [sys.executable, *arguments],
+            env=os.environ | orders.environment(pulse.fileno()),
+            pass_fds=[pulse.fileno()],
+            start_new_session=True,
+        )
+
+    def poll(self) -> int | None:
+        if self.returncode is None and super().poll():
+            self.kill()
+        return self.returncode
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)

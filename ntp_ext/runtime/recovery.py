@@ -336,8 +336,7 @@ class Recovery:
         return max([decision.stop, *(event.status for event in events if event.kind == "stop")])
 
     def _stop_if_due(self, roll: RollCall, status: int) -> None:
-        member, step = self._member, self._state.steps
-        strikes = max(report.strikes for report in roll.reports.values())
+        member, step, strikes = self._member, self._state.steps, roll.strikes
         if not status and strikes <= MAX_STRIKES:
             return
         member.proven = True

@@ -83,6 +83,7 @@ class RollCall:
         self.holders = [report for report in reports if report.holding]
         self.steps = max((report.steps for report in self.holders), default=0)
         self.ahead = [report for report in self.holders if report.steps == self.steps]
+        self.strikes = max(report.strikes for report in reports)
         self.chair = (self.ahead or reports)[0].worker
         # Whoever has begun the next step has passed all that the others still have before them.
         ready = [report.situation == "ready" for report in self.ahead or reports]

@@ -95,7 +95,7 @@ class Standing:
             for event in events[self._answered : member.epoch.number]
             if event.kind == "drain" and event.worker == member.worker
         ]
-        dead = {e.worker for e in events[self._settled : member.epoch.number] if e.kind == "died"}
+        dead = {e.worker for e in self._unsettled() if e.kind == "died"}
         return Report(
             Candidate(member.worker, socket.gethostname(), member.home, self._seat, self._room()),
             *(os.getpid(), member.local_rank, situation, state.holding.runs, state.steps),
@@ -114,7 +114,7 @@ class Standing:
 
     def settle(self, roll: RollCall) -> None:
         """The epoch has begun, so the events before it have had their effect."""
-        self._strikes = roll.steps, max(report.strikes for report in roll.reports.values())
+        self._strikes = roll.steps, roll.strikes
         self._settled = self._member.epoch.number
         self._company &= roll.reports.keys()
         asked = any(e.kind in REQUESTS for e in self._roster.events[self._answered : self._settled])
@@ -123,7 +123,7 @@ class Standing:
             self._answered = self._settled
 
     def causes(self) -> list[str]:
-        events = self._roster.events[self._settled : self._member.epoch.number]
+        events = self._unsettled()
         causes = [str(event) for event in events if event.kind in ("died", "join", "stop")]
         troubles = [str(event) for event in events if event.kind == "regroup" and event.text]
         return causes or troubles[:1]
@@ -161,10 +161,13 @@ class Standing:
         shards = {job.shard - 1, job.shard} & set(range(smaller))
         return [(job.degree, job.shard), *((smaller, shard) for shard in shards)]
 
+    def _unsettled(self) -> list[Event]:
+        """What led from the last epoch that began to this one."""
+        return self._roster.events[self._settled : self._member.epoch.number]
+
     def _count_strike(self) -> int:
         step, strikes = self._strikes
-        events = self._roster.events[self._settled : self._member.epoch.number]
-        if not self._member.seated or any(event.kind in REQUESTS for event in events):
+        if not self._member.seated or any(event.kind in REQUESTS for event in self._unsettled()):
             return 0
         return 1 + (strikes if step == self._state.steps else 0)
 

@@ -16,7 +16,7 @@ from oracle import assert_same_update, batches, make_optimizer, tiny_model, trai
 from ranks import Ranks
 
 import ntp_ext
-from ntp_ext.runtime.launch import fork_server
+from ntp_ext.launch.local import fork_server
 
 SAMPLES, SLOWDOWN = 64, 1.3
 SPLITS = 27, 28, 29, 32  # the slow replica's samples

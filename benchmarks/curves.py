@@ -18,7 +18,7 @@ import torch
 from harness import Count, Degrees, launch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ntp_ext.cli import demo
+from ntp_ext.cli.training import demo
 
 MODEL, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import ntp_ext
 from ntp_ext.comm.routing import all_to_all, routing_table
+from ntp_ext.launch.local import fork_server
 from ntp_ext.layers import ParallelExperts
-from ntp_ext.runtime.launch import fork_server
 
 MIXTRAL = {"family": "mixtral", "num_local_experts": 12, "hidden": 192, "ffn": 384, "q": 12}
 EXPERTS, TOP_K = 12, 2  # for the routing

@@ -20,9 +20,9 @@ from ranks import Ranks
 from stand_in import NEW, OLD, build_library
 
 import ntp_ext
+from ntp_ext.launch.local import fork_server
 from ntp_ext.plan import Layout, schedule_rounds
 from ntp_ext.reshard.scheduler import BUCKET_BYTES
-from ntp_ext.runtime.launch import fork_server
 
 SCALE = 32  # of each width
 

@@ -12,9 +12,9 @@ from harness import MIB, Count, Degrees, Row, in_turns, launch, publish
 from ranks import Ranks
 
 import ntp_ext
+from ntp_ext.launch.local import fork_server
 from ntp_ext.plan import Layout
 from ntp_ext.reshard.scheduler import BUCKET_BYTES
-from ntp_ext.runtime.launch import fork_server
 
 LAYOUTS = "4,3", "8,7", "4,4,3"
 SIZES = 4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB, 256 * MIB
@@ -25,7 +25,7 @@ def measure(job: ntp_ext.Job, layout: Layout, sizes: list[int], rounds: int) -> 
     healthy = job.connect([job.layout.ranks(replica)[job.shard] for replica in range(replicas)])
     degraded = copy(job) if job.rank < layout.world_size else None
     if degraded:
-        degraded.take_seat(job.member.among(list(range(layout.world_size)), "degraded"), layout)
+        degraded.take_place(job.member.group_of(list(range(layout.world_size)), "degraded"), layout)
 
     def compare(size: int) -> list[Row]:
         shard = torch.empty(size // 4 // job.degree, device=job.device)
@@ -66,7 +66,7 @@ def rows_for(tp: str, sizes: list[int], rounds: int) -> list[Row]:
 
 def main(*layouts: Degrees, most_mib: Count = 256, rounds: Count = 11) -> bool:
     sizes = [size for size in SIZES if size <= most_mib * MIB]
-    with fork_server(["torch", "ntp_ext.runtime"]):
+    with fork_server(["torch", "ntp_ext.train"]):
         rows = [row for tp in layouts or LAYOUTS for row in rows_for(tp, sizes, rounds)]
     return publish("latency", "Time of the sync, beside an all-reduce at the healthy layout", rows)
 

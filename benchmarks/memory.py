@@ -22,8 +22,8 @@ from ranks import Ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ntp_ext
+from ntp_ext.launch.local import fork_server
 from ntp_ext.plan import Layout
-from ntp_ext.runtime.launch import fork_server
 
 SIZES = {"tiny": (96, 1, 96), "small": (576, 5, 16_000), "large": (1536, 9, 32_000)}
 PHASES = {"load": 1, "train": 4, "export": 4}  # fp32 copies: weights, gradients and two moments

@@ -22,8 +22,8 @@ from rival_paper import PaperSync
 
 import ntp_ext
 from ntp_ext.comm.gloo import stop_preempting
+from ntp_ext.launch.local import fork_server
 from ntp_ext.plan import Grouping, Layout
-from ntp_ext.runtime.launch import fork_server
 
 SIZE, BUCKETS = 27 * MIB, 16  # which every degree here divides twice, as the rival needs
 LAYERS = 16  # of the Llama whose backward pass is real

@@ -17,7 +17,7 @@ from harness import Degrees, launch
 from oracle import assert_same_update
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ntp_ext.cli import demo
+from ntp_ext.cli.training import demo
 
 STEPS, BATCH, LENGTH, LR = 3, 7, 64, 0.05
 

@@ -27,15 +27,15 @@ from harness import Count, launch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ntp_ext
+from ntp_ext.checkpoint.export import export_model
+from ntp_ext.checkpoint.manifest import Checkpoint, checkpoints_in
 from ntp_ext.comm import Member
-from ntp_ext.comm.roster import Event, Roster
-from ntp_ext.runtime.address import Orders
-from ntp_ext.runtime.launch import GRACE_SECONDS, Launch, fork_server
-from ntp_ext.runtime.start import start_job
-from ntp_ext.runtime.status import STEPS, Status, Worker
-from ntp_ext.runtime.supervisor import Supervisor
-from ntp_ext.state.export import export_model
-from ntp_ext.state.manifest import Checkpoint, checkpoints_in
+from ntp_ext.control.membership import Event, MembershipLog
+from ntp_ext.control.status import Status, Worker
+from ntp_ext.launch.local import GRACE_SECONDS, Launch, fork_server
+from ntp_ext.launch.start import start_job
+from ntp_ext.launch.supervisor import Supervisor
+from ntp_ext.launch.worker import WorkerSpec
 
 DEGREES = 3, 3, 3
 WITNESSES = 0, 3  # never struck, so that a leak would add up in them
@@ -83,16 +83,16 @@ class Saboteur:
         self.stalls: list[float] = []
         self._launch, self._pool, self._random = job, pool, random.Random(seed)
         self._store = job.address.connect(TIMEOUT)
-        self.roster = Roster(self._store)
+        self.log = MembershipLog(self._store)
         self.job: Future[int] = pool.submit(job.run)
         self._await(lambda: Status.read(self._store) is not None, patience=120)
 
     def burst(self) -> None:
         """Up to three faults, so close that the later ones fall into a recovery."""
-        workers = Status.await_first(self._store).workers
-        seated = Counter(each.replica for each in workers if each.shard is not None)
+        workers = Status.wait_for(self._store).workers
+        active = Counter(each.replica for each in workers if each.shard is not None)
         # One replica is spared, so that no shard loses its last copy.
-        spared = self._random.choice(sorted(seated))
+        spared = self._random.choice(sorted(active))
         targets = [w for w in workers if w.replica != spared and w.worker not in WITNESSES]
         self._random.shuffle(targets)
         gone, new = set(), set()
@@ -114,16 +114,16 @@ class Saboteur:
             if len(present) < sum(DEGREES):
                 worker = self._join()
             else:
-                workers = Status.await_first(self._store).workers
+                workers = Status.wait_for(self._store).workers
                 worker = next(each.worker for each in workers if each.shard is None)
-                self.roster.post(Event("drain", worker))
+                self.log.post(Event("drain", worker))
             self._await(lambda: self._present() != present)
 
     def usage(self, settle: int) -> list[tuple[int, int, int]]:
         """Each witness's threads, descriptors and megabytes, once abandoned waits have ended."""
         self.refill()
         time.sleep(settle)
-        pids = [w.pid for w in Status.await_first(self._store).workers if w.worker in WITNESSES]
+        pids = [w.pid for w in Status.wait_for(self._store).workers if w.worker in WITNESSES]
         figures = []
         for process in map(psutil.Process, pids):
             samples = []
@@ -136,23 +136,23 @@ class Saboteur:
         return figures
 
     def train(self, steps: int) -> None:
-        goal = int(self._store.get(STEPS)) + steps
-        self._await(lambda: int(self._store.get(STEPS)) >= goal)
+        goal = self._store.wait_for("steps") + steps
+        self._await(lambda: self._store.wait_for("steps") >= goal)
 
     def _present(self) -> set[int]:
-        return {each.worker for each in Status.await_first(self._store).workers}
+        return {each.worker for each in Status.wait_for(self._store).workers}
 
     def _join(self) -> int:
-        job, worker = self._launch, self.roster.new_worker()
+        job, worker = self._launch, self.log.store.new_worker()
         supervisor = Supervisor(job.address.connect(TIMEOUT), job.spawn, False, GRACE_SECONDS)
-        self._pool.submit(supervisor.run, [Orders(job.address, worker, 0)])
+        self._pool.submit(supervisor.run, [WorkerSpec(job.address, worker, 0)])
         self.done["joins"] += 1
         return worker
 
     def _strike(self, target: Worker) -> int:
         (kind,) = self._random.choices(["kills", "freezes", "drains"], [6, 3, 1])
         if kind == "drains":
-            self.roster.post(Event("drain", target.worker))
+            self.log.post(Event("drain", target.worker))
         else:
             os.kill(target.pid, signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
         self.done[kind] += 1
@@ -164,8 +164,8 @@ class Saboteur:
             if self.job.done():
                 raise RuntimeError(f"the job ended with status {self.job.result()}")
             if time.monotonic() > deadline:
-                self.roster.refresh()
-                raise TimeoutError(f"the job stalled after {self.roster.events[-8:]}")
+                self.log.refresh()
+                raise TimeoutError(f"the job stalled after {self.log.events[-8:]}")
             time.sleep(0.02)
 
 
@@ -196,15 +196,15 @@ def main(faults: Count = 200, seed: int = 0, *, settle: Count = TIMEOUT + 2) -> 
                     while saboteur.done.total() - saboteur.done["drains"] < goal:
                         saboteur.burst()
                     usage.append(saboteur.usage(settle))
-                saboteur.roster.post(Event("stop", status=128 + signal.SIGTERM))
+                saboteur.log.post(Event("stop", status=128 + signal.SIGTERM))
                 saboteur.job.result(STALL)
             finally:
                 with suppress(RuntimeError):
-                    saboteur.roster.post(Event("failed", text="the soak is over", status=1))
+                    saboteur.log.post(Event("failed", text="the soak is over", status=1))
         steps, error = update_error(folder)
         went_back = (folder / "went back").exists()
 
-    stalls, deaths = saboteur.stalls, saboteur.roster.story()
+    stalls, deaths = saboteur.stalls, saboteur.log.deaths()
     print(", ".join(f"{number} {kind}" for kind, number in saboteur.done.most_common()))
     print(f"from a burst to two steps on: median {median(stalls):.1f} s, most {max(stalls):.1f} s")
     print(f"after {steps} steps, the worst tensor's update is off by {error:.1e} of it")

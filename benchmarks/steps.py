@@ -22,8 +22,8 @@ from rival_dtensor import DTensorTrainer
 
 import ntp_ext
 from ntp_ext.comm.gloo import stop_preempting
+from ntp_ext.launch.local import fork_server
 from ntp_ext.plan import Layout
-from ntp_ext.runtime.launch import fork_server
 
 ADAMW = {"lr": 1e-4, "eps": 1e-4}
 MODELS = {  # the shape, the tokens in a sample, and the rounds

@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ntp_ext.checkpoint import Checkpoints
     from ntp_ext.comm import Job
+    from ntp_ext.elastic import Attempt, Elastic
+    from ntp_ext.errors import RolledBack
+    from ntp_ext.launch import init
     from ntp_ext.layers import (
         ColumnParallelLinear,
         Dropout,
@@ -23,29 +27,35 @@ if TYPE_CHECKING:
         vocab_parallel_logsumexp,
         vocab_parallel_sum,
     )
+    from ntp_ext.metrics import Change, Metrics, StepResult
     from ntp_ext.models import from_pretrained, parallelize
     from ntp_ext.plan import Axis, Heads, Policy
     from ntp_ext.power import PowerBoost, PowerController
     from ntp_ext.reshard import ReshardScheduler
-    from ntp_ext.runtime import Trainer, init
-    from ntp_ext.state import Checkpoints
+    from ntp_ext.train import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attempt",
     "Axis",
+    "Change",
     "Checkpoints",
     "ColumnParallelLinear",
     "Dropout",
+    "Elastic",
     "Heads",
     "Job",
+    "Metrics",
     "MixtureOfExperts",
     "ParallelAttention",
     "Policy",
     "PowerBoost",
     "PowerController",
     "ReshardScheduler",
+    "RolledBack",
     "RowParallelLinear",
+    "StepResult",
     "Trainer",
     "VocabParallelEmbedding",
     "configure_blocks",
@@ -62,15 +72,21 @@ __all__ = [
     "vocab_parallel_logsumexp",
     "vocab_parallel_sum",
 ]
+# Those that need no torch come first.
+_PACKAGES = (
+    *("plan", "power", "metrics", "comm", "native", "layers", "models", "reshard", "checkpoint"),
+    *("state", "elastic", "launch", "train", "runtime"),
+)
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the planners and `ntp-ext --help` do not wait for torch."""
-    if name in __all__:
-        for package in "plan", "power", "comm", "layers", "models", "reshard", "state", "runtime":
-            module = import_module(f"{__name__}.{package}")
-            if name in module.__all__:
-                return getattr(module, name)
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    for package in _PACKAGES if name in __all__ else ():
+        module = import_module(f"{__name__}.{package}")
+        if name in module.__all__:
+            return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ntp_ext.runtime.launch import fork_server
+from ntp_ext.launch.local import fork_server
 
 pytest.register_assert_rewrite("command", "faults", "oracle", "ranks", "small_run")
 

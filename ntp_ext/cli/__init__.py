@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from ntp_ext import __version__
-from ntp_ext.cli import power
-from ntp_ext.cli.doctor import doctor
-from ntp_ext.cli.export import export
-from ntp_ext.cli.operate import drain, join, run, status
-from ntp_ext.cli.plan import plan
-from ntp_ext.cli.report import report
-from ntp_ext.cli.simulate import simulate
-from ntp_ext.cli.train import train
+from ntp_ext.cli.commands import power
+from ntp_ext.cli.commands.doctor import doctor
+from ntp_ext.cli.commands.export import export
+from ntp_ext.cli.commands.operate import drain, join, run, status
+from ntp_ext.cli.commands.plan import plan
+from ntp_ext.cli.commands.report import report
+from ntp_ext.cli.commands.simulate import simulate
+from ntp_ext.cli.commands.train import train
 
 
 def _show_version(is_asked: bool) -> None:

@@ -8,6 +8,8 @@ from typing import NoReturn
 
 import typer
 
+from ntp_ext.errors import JobFailure
+
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
@@ -20,11 +22,9 @@ def one_line_errors() -> Iterator[None]:
         raise
     except RuntimeError as error:
         # Not before, as some commands need no torch.
-        from torch.distributed import DistError
+        from ntp_ext.control import StoreError
 
-        from ntp_ext.comm import JobFailure
-
-        if isinstance(error, DistError):
+        if isinstance(error, StoreError):
             _exit(f"lost the job's store ({str(error).splitlines()[0]})")
         if isinstance(error, JobFailure):
             _exit(str(error))

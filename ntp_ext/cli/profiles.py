@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from ntp_ext.cli.source import loading, read_config
+from ntp_ext.cli.training.source import loading, read_config
+from ntp_ext.elastic.pace import matrices_of
 from ntp_ext.layers import ParallelAttention, ParallelExperts, RowParallelLinear
 from ntp_ext.models.checks import specs_of
 from ntp_ext.models.convert import RECIPES
 from ntp_ext.plan.profile import Cut, Profile, cuts_of
-from ntp_ext.runtime.pace import matrices_of
 
 MAX_LAYERS = 1024
 
@@ -35,7 +35,7 @@ def read_profile(name: str) -> Profile:
 
 def profile_of(name: str, config: Any) -> Profile:
     # Specs are the same on every rank, and a layer needs no more of a job until it runs.
-    job: Any = SimpleNamespace(degree=1, shard=0, followers=set(), device=torch.device("meta"))
+    job: Any = SimpleNamespace(degree=1, shard=0, modules={}, device=torch.device("meta"))
     with job.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         recipe = RECIPES[config.model_type](model, job, None)

@@ -12,18 +12,18 @@ from itertools import count
 from pathlib import Path
 
 import typer
-from torch.distributed import DistError
 
-from ntp_ext.cli.folder import RunFolder
+from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.comm import JobFailure
-from ntp_ext.comm.roster import Event, Roster
+from ntp_ext.control import Address, Status, StoreError
+from ntp_ext.control.address import PROBE_SECONDS
+from ntp_ext.control.heartbeats import has_signed_off
+from ntp_ext.control.membership import Event, MembershipLog
+from ntp_ext.launch.torchrun import supervise_joiner
+from ntp_ext.launch.worker import WorkerSpec
 from ntp_ext.plan import Layout
-from ntp_ext.runtime.address import PROBE_SECONDS, Address, Orders
-from ntp_ext.runtime.heartbeats import has_signed_off
-from ntp_ext.runtime.scripts import supervise_joiner
-from ntp_ext.runtime.status import STEPS, Status
 
-GLANCE_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 
 class Remote:
@@ -48,18 +48,18 @@ class Remote:
         if store is None:
             raise JobFailure(f"no job is running at {target}")
         self._store = store
-        self.roster = Roster(store)
+        self.log = MembershipLog(store)
 
     def status(self) -> Status:
-        self.roster.refresh()
-        if self.roster.outcome:
+        self.log.refresh()
+        if self.log.outcome:
             raise JobFailure("the job has ended")
         if not (status := Status.read(self._store)):
             raise JobFailure("the job is starting, and has no Trainer yet")
         return status
 
     def steps(self) -> int:
-        return int(self._store.get(STEPS))
+        return int(self._store.wait_for("steps"))
 
     def drain(self, workers: Sequence[int], host: str | None) -> str:
         status = self.status()
@@ -69,13 +69,13 @@ class Remote:
             raise ValueError(f"the job has no worker on {host}; its hosts are {hosts}")
         if not (chosen := sorted({*workers, *on_host})):
             raise ValueError("name the workers to drain, or a --host")
-        for worker in set(chosen) - self.roster.live:
+        for worker in set(chosen) - self.log.live:
             raise ValueError(f"the job has no worker {worker}: see `ntp-ext status`")
         for worker in chosen:
-            self.roster.post(Event("drain", worker))
-        asked = len(self.roster.events)
+            self.log.post(Event("drain", worker))
+        asked = len(self.log.events)
         while (status := self.status()).answered < asked and _names(status) & set(chosen):
-            time.sleep(GLANCE_SECONDS)
+            time.sleep(POLL_SECONDS)
         if kept := sorted(_names(status) & set(chosen)):
             reasons = [cause for cause in status.causes if "cannot leave" in cause]
             raise JobFailure("; ".join(reasons) or f"the job kept workers {kept}")
@@ -83,48 +83,44 @@ class Remote:
         return f"{left}, and the layout is {status.tp}"
 
     def join(self, program: Sequence[str], replica: int | None, gpu: int | None) -> int:
-        """Returns the exit status, when the worker has left or the job has ended."""
+        """Run a new worker, and return its status when it has left or the job has ended."""
         status = self.status()
         replicas = len(Layout.of(status.launched).degrees)
         if replica is not None and not 0 <= replica < replicas:
             raise ValueError(f"--replica must be from 0 to {replicas - 1}, not {replica}")
         if gpu is not None and gpu < 0:
             raise ValueError(f"--gpu must be at least 0, not {gpu}")
-        worker, address = self.roster.new_worker(), Address.of(self._store)
+        worker, address = self._store.new_worker(), Address.of(self._store)
         gpu = self._claim_gpu(status, worker) if gpu is None else gpu
         typer.echo(f"starting worker {worker} with local rank {gpu}")
         done = threading.Event()
         narrator = threading.Thread(target=self._narrate, args=(worker, done), daemon=True)
         narrator.start()
         try:
-            orders = Orders(address, worker, gpu, replica)
-            return supervise_joiner(address.connect(PROBE_SECONDS), orders, program)
+            spec = WorkerSpec(address, worker, gpu, replica)
+            return supervise_joiner(address.connect(PROBE_SECONDS), spec, program)
         finally:
             done.set()
             narrator.join()
 
     def _claim_gpu(self, status: Status, worker: int) -> int:
-        """The first on this host that no worker has, counting those that are still starting."""
+        """Take this host's first GPU that no worker has, counting those that are still starting."""
         host, store = socket.gethostname(), self._store
-        live = [each for each in status.workers if each.worker in self.roster.live]
+        live = [each for each in status.workers if each.worker in self.log.live]
         taken = {each.local_rank for each in live if each.host == host}
-        gone = {str(each) for each in self.roster.known - self.roster.live}
+        gone = self.log.known - self.log.live
         for gpu in count():
-            key = f"claim/{host}/{gpu}"
-            holder = store.get(key).decode() if store.check([key]) else ""
-            if gpu in taken or (
-                holder and holder not in gone and not has_signed_off(store, int(holder))
-            ):
-                continue
-            if int(store.compare_set(key, holder, str(worker))) == worker:
+            holder = store.claimant(host, gpu)
+            is_free = holder is None or holder in gone or has_signed_off(store, holder)
+            if is_free and gpu not in taken and store.claim(host, gpu, worker, holder):
                 break
         return gpu
 
     def _narrate(self, worker: int, done: threading.Event) -> None:
         said = ""
-        with suppress(DistError):
-            while not done.wait(GLANCE_SECONDS):
-                status = Status.await_first(self._store)
+        with suppress(StoreError):
+            while not done.wait(POLL_SECONDS):
+                status = Status.wait_for(self._store)
                 for each in (each for each in status.workers if each.worker == worker):
                     place = f"is shard {each.shard} of replica {each.replica}"
                     if each.shard is None:

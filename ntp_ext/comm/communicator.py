@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ntp_ext.comm.errors import CommunicationError
+from ntp_ext.errors import CommunicationError
 from ntp_ext.native.executor import Carrier, NcclGroups, Streams
 from ntp_ext.plan.rounds import Round
 
@@ -186,7 +186,7 @@ class Solo(Communicator):
         raise AssertionError("a group of one has no peers")
 
 
-class Unseated(Communicator):
+class Unconnected(Communicator):
     """Stands in on a worker that has yet to be given a seat."""
 
     def check(self) -> None:

@@ -7,36 +7,37 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.distributed import Store
 
-from ntp_ext.comm.board import Board
 from ntp_ext.comm.communicator import Communicator, Solo
-from ntp_ext.comm.errors import CommunicationError
 from ntp_ext.comm.gloo import GlooCommunicator
 from ntp_ext.comm.nccl import NcclCommunicator
 from ntp_ext.comm.watchdog import Watchdog
+from ntp_ext.control import EpochStore, JobStore, StoreGroup
+from ntp_ext.errors import CommunicationError
 from ntp_ext.native import Nccl
 from ntp_ext.native.pulse import Tripwire
 
 
 class Backend(NamedTuple):
-    """gloo, unless there is an `nccl`."""
+    """Says what carries a job's messages: gloo, unless there is an `nccl`."""
 
     device: torch.device
     nccl: Nccl | None = None
 
 
 class Epoch:
-    """Its number is the length of the job's log when it began. Nothing outlives it, so a rank
-    that was left behind in one epoch cannot reach those in the next.
+    """Owns the communicators of one membership, and its waits in the store.
+
+    Its number is the length of the job's log when it began. Nothing outlives it, so a rank that
+    was left behind in one epoch cannot reach those in the next.
 
     Attributes:
         stuck: Why its communicators could not be released, if they could not.
     """
 
-    def __init__(self, store: Store, number: int, timeout: float, tripwire: Tripwire) -> None:
+    def __init__(self, store: JobStore, number: int, timeout: float, tripwire: Tripwire) -> None:
         self.number = number
-        self.board = Board(store, number, timeout)
+        self.store = EpochStore(store, number, timeout)
         self.aborted = False
         self.stuck: str | None = None
         self._tripwire = tripwire
@@ -44,20 +45,21 @@ class Epoch:
         self._changing_groups = threading.Lock()
         self._watchdog: Watchdog | None = None
 
-    def connect(self, name: str, rank: int, size: int, backend: Backend) -> Communicator:
-        """A group of the `size` ranks that pass this `name`."""
+    def connect(self, ranks: StoreGroup, backend: Backend) -> Communicator:
+        """Make a communicator. All its `ranks` call this, once for each such group."""
+        name, rank, size = ranks.name, ranks.rank, ranks.size
         if size == 1:
             return Solo()
         group: Communicator
         if backend.nccl:
             # gloo times its operations out by itself.
-            self._watchdog = self._watchdog or Watchdog(self._check, self.abort, self.board.timeout)
+            self._watchdog = self._watchdog or Watchdog(self._check, self.abort, self.store.timeout)
             group = NcclCommunicator(
-                self.board, name, rank, size, backend.device, backend.nccl, self._watchdog
+                self.store, name, rank, size, backend.device, backend.nccl, self._watchdog
             )
             self._tripwire.add(self.number, group.native)
         else:
-            group = GlooCommunicator(self.board, name, rank, size)
+            group = GlooCommunicator(self.store, name, rank, size)
         with self._changing_groups:
             self._groups.append(group)
         if self.aborted:
@@ -65,10 +67,16 @@ class Epoch:
         group.connect()
         return group
 
-    def forget(self, groups: Sequence[Communicator]) -> None:
-        """Stop checking `groups`, whose peers may now hang up."""
-        with self._changing_groups:
+    def disconnect(
+        self, groups: Sequence[Communicator], ranks: StoreGroup, purpose: str = "close"
+    ) -> None:
+        """Release communicators once all `ranks` are done with them."""
+        with self._changing_groups:  # before the barrier, past which a peer may hang up
             self._groups = [group for group in self._groups if group not in groups]
+        try:
+            ranks.barrier(purpose)
+        finally:
+            release(groups)
 
     @property
     def groups(self) -> list[Communicator]:
@@ -97,9 +105,9 @@ class Epoch:
         if self._watchdog and not self.stuck:
             self._watchdog.join()  # last, as it may be waiting for a kernel that this has ended
 
-    def interrupt(self, cause: str, store: Store) -> None:
+    def interrupt(self, cause: str, store: JobStore) -> None:
         """Abort, and end the waits in the store too, through the caller's own connection."""
-        self.board.interrupt(cause, store)
+        self.store.interrupt(cause, store)
         self.abort()
 
     def _check(self) -> None:

@@ -1,13 +1,5 @@
-"""What goes wrong between ranks."""
+"""The released home of the errors, which are defined in `ntp_ext.errors`."""
 
+from ntp_ext.errors import CommunicationError, JobFailure, Refusal
 
-class Refusal(ValueError):
-    """Bad input that all ranks raise together, with the same message."""
-
-
-class CommunicationError(RuntimeError):
-    """A collective failed, timed out or was aborted. The cause is usually on another rank."""
-
-
-class JobFailure(RuntimeError):
-    """The job cannot go on. The message says why."""
+__all__ = ["CommunicationError", "JobFailure", "Refusal"]

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ntp_ext.comm.board import Board
 from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp, Transport
-from ntp_ext.comm.errors import CommunicationError
+from ntp_ext.control.epoch import EpochStore, GlooStore
+from ntp_ext.errors import CommunicationError
 from ntp_ext.native.executor import Streams
 from ntp_ext.plan.rounds import Round, Rows
 
@@ -35,10 +35,10 @@ Wait = Callable[[], object]
 
 
 class GlooCommunicator(Communicator):
-    def __init__(self, board: Board, name: str, rank: int, size: int) -> None:
+    def __init__(self, store: EpochStore, name: str, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self._addresses = _Addresses(board, name)
-        self._timeout = timedelta(seconds=board.timeout)
+        self._addresses = GlooStore(store, name)
+        self._timeout = timedelta(seconds=store.timeout)
         self._group: Any = None
         self._aborted = False
         self._waiters = [_Waiter()]  # its own, and then one for each sync
@@ -252,21 +252,3 @@ def _attempt(wait: Wait) -> object:
         return wait()
     except Exception as error:
         return error.with_traceback(None)
-
-
-class _Addresses(dist.Store):
-    """Where gloo's ranks find each other. An interruption of the board ends their waits."""
-
-    def __init__(self, board: Board, name: str) -> None:
-        super().__init__()
-        self._board = board
-        self._name = name
-
-    def set(self, key: str, value: Any) -> None:
-        self._board.pin(f"{self._name}/{key}", value)
-
-    def get(self, key: str) -> bytes:
-        return self._board.read(f"{self._name}/{key}")
-
-    def wait(self, *_: Any, **__: Any) -> None:
-        """`get` follows, and waits."""

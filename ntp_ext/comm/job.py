@@ -2,44 +2,60 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, ClassVar, Protocol, Self, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from ntp_ext.comm.assembly import Assembly
-from ntp_ext.comm.communicator import Communicator, Unseated
+from ntp_ext.comm.communicator import Communicator, Unconnected
+from ntp_ext.comm.desync import DesyncDetector
 from ntp_ext.comm.epoch import Backend
-from ntp_ext.comm.errors import CommunicationError
-from ntp_ext.comm.lookout import Lookout
 from ntp_ext.comm.member import Member
 from ntp_ext.comm.transfers import download
+from ntp_ext.control import StoreGroup
+from ntp_ext.errors import CommunicationError
 from ntp_ext.native import load_kernels
-from ntp_ext.plan import Layout, split_batch
+from ntp_ext.plan import Layout, Place, Slot, split_batch
 
 T = TypeVar("T")
 
 
-class Keeper(Protocol):
-    """Whatever holds the training state, and can rebuild it in a new epoch."""
+class RecoveryHandler(NamedTuple):
+    """Takes a job's calls between steps through a failure. `Elastic` installs one.
 
-    def survives(self, error: Exception) -> bool:
-        """Whether `error` came from a change in the job, and not from the program."""
+    Attributes:
+        persist: Calls an action, and after each failure recovers and calls it again. Its second
+            argument says whether the job is closing.
+        flush: Finishes what runs in the background.
+    """
 
-    def recover(self, closing: bool, began: float) -> None:
-        """`began` is when the interrupted work did, by `time.perf_counter`."""
+    persist: Callable[[Callable[[], Any], bool], Any]
+    flush: Callable[[], None]
 
-    def flush(self, closing: bool = False) -> None:
-        """Finish what runs in the background."""
+
+@dataclass
+class PassState:
+    """Holds what the layers must know of the forward or backward pass that is running.
+
+    Attributes:
+        sequence: While a sequence-parallel block runs, an empty tensor with a row for each
+            position. A compiler can leave a tensor's size open, but not a number's.
+        seeded: During a micro-batch with dropout, the step's seed and the place in the global
+            batch where the micro-batch begins.
+    """
+
+    sequence: torch.Tensor | None = None
+    seeded: tuple[int, int] | None = None
 
 
 class Job:
-    """What `ntp_ext.init` returns. End it with `close`, or use it in a `with` statement.
+    """Gives a rank its place in the layout, its device and its communicators.
 
-    When a worker dies, leaves or joins, all but `worker`, `device` and `launched` can change.
+    `ntp_ext.init` makes one. End it with `close`, or use it in a `with` statement. When a worker
+    dies, leaves or joins, all but `worker`, `device` and `launched` can change.
 
     Attributes:
         worker: This process's number for good: its rank at launch, or else its turn in joining.
@@ -52,15 +68,10 @@ class Job:
         device: Where its tensors live.
         tp: The communicator of its replica.
         world: The communicator of all ranks.
-        mates: Its replica's ranks, for meeting in the store. A worker with no seat has none.
+        control, tp_control: All ranks, and those of its replica, for meeting in the store. A
+            spare has no `tp_control`.
         handle: Stands for it in torch's operators, which take only numbers and tensors.
-        followers: Objects whose `reseat` is called when its degree or shard may have changed.
-        sequence: While a sequence-parallel block runs, an empty tensor with a row for each
-            position. A compiler can leave a tensor's size open, but not a number's.
-        defers_balancing: Whether a Trainer will add the experts' balancing loss, so the model
-            must not.
-        seeded: While a Trainer runs a pass with dropout, the step's seed and the place in the
-            global batch where the pass begins.
+        modules: Its sharded modules in the order of their making, each told of a new slot.
     """
 
     _handles: ClassVar[count[int]] = count()
@@ -72,26 +83,24 @@ class Job:
         self.launched = layout
         self.backend = backend
         self.device = backend.device
-        self.keeper: Keeper | None = None
-        self._retrying = False
+        self.handler: RecoveryHandler | None = None
+        self._is_retrying = False
         self.closed = False
         self.handle = next(self._handles)
         self._by_handle[self.handle] = self
-        self.followers: WeakSet[Any] = WeakSet()
-        self.sequence: torch.Tensor | None = None
-        self.defers_balancing = False
-        self.seeded: tuple[int, int] | None = None
+        self.modules: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        self.current_pass = PassState()
         load_kernels(self.device)
         self.tp: Communicator
         self.world: Communicator
-        self.mates: Assembly | None = None
+        self.tp_control: StoreGroup | None = None
         if member.joiner:
             # It builds its model as a shard of some full replica, and gets the real one later.
             waiting = Layout((*layout.degrees, max(layout.degrees)))
-            self._place(member.assembly, waiting, waiting.world_size - 1)
+            self._place(member.control, waiting, waiting.world_size - 1)
         else:
-            self.take_seat(member.assembly, layout)
-            member.home = self.replica
+            self.take_place(member.control, layout)
+            member.move_to(Place(self.replica, self.slot))
 
     @classmethod
     def of(cls, handle: int) -> Job:
@@ -101,35 +110,40 @@ class Job:
         return f"Job(tp={self.layout}, replica={self.replica}, shard={self.shard}, {self.device})"
 
     def __deepcopy__(self, _: object) -> Self:
-        """Copies of a model belong to the same job."""
+        """Return the job itself, as copies of a model belong to the same one."""
         return self
 
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.degree, self.shard)
+
     def share(self, samples: int) -> slice:
-        """This replica's part of a global batch, in proportion to its degree. It may be empty."""
+        """Give this replica's part of a global batch, by its degree. It may be empty."""
         mine = split_batch(samples, self.layout.degrees)[self.replica]
         return slice(mine.start, mine.stop)
 
-    def take_seat(self, assembly: Assembly, layout: Layout) -> None:
-        self._place(assembly, layout, assembly.rank)
+    def take_place(self, control: StoreGroup, layout: Layout) -> None:
+        """Become a rank of `layout` in the current epoch, and connect to the others."""
+        self._place(control, layout, control.rank)
         self.world = self.connect(range(layout.world_size))
         self.tp = self.connect(layout.ranks(self.replica))
-        self.mates = assembly.part(layout.ranks(self.replica))
+        self.tp_control = control.part(layout.ranks(self.replica))
         if layout.world_size > 1:
-            Lookout(self.member, assembly, self.world, self.mates, self.tp).start()
+            DesyncDetector(self.member, control, self.world, self.tp_control, self.tp).start()
 
     def connect(self, ranks: Sequence[int]) -> Communicator:
         """Split the job into new groups. Every rank calls this, with the ranks of its own."""
-        return self.assembly.connect(ranks, self.backend)
+        return self.epoch.connect(self.control.part(ranks), self.backend)
 
     def disconnect(self, groups: Sequence[Communicator]) -> None:
         """Release groups that `connect` made, once all ranks are done with them."""
-        if not self.assembly.epoch.aborted:
+        if not self.epoch.aborted:
             self.wait()
-            self.assembly.disconnect(groups)
+            self.epoch.disconnect(groups, self.control)
 
     def wait(self) -> None:
         """Wait for the current stream, and raise if any communicator has failed."""
-        self.assembly.epoch.wait(self.device)
+        self.epoch.wait(self.device)
 
     def confirm(self, group: Communicator) -> None:
         """Return only if what `group` has done so far is sound. All its ranks call this.
@@ -149,39 +163,39 @@ class Job:
     def retry(self, action: Callable[[], T]) -> T:
         """Call `action` on all ranks, and again if one dies before all are through.
 
-        It is for communication between a Trainer's steps, such as an evaluation.
+        It is for communication between steps, such as an evaluation.
         """
-        if not self.member.proven:
+        if not self.member.is_proven:
             raise ValueError(
                 "a joining worker cannot save or communicate before its first step, as the job "
-                "is past that point: loop over trainer.run, which starts where the job is"
+                "is past that point: trainer.run and elastic.loop start where the job is"
             )
 
         def attempt() -> T:
             # First, or its collectives could pair up with those of ranks that did not call it.
-            self.assembly.barrier(_public_name(action))
+            self.control.barrier(_public_name(action))
             result = action()
             self.wait()
-            self.assembly.barrier("the end of job.retry")
+            self.control.barrier("the end of job.retry")
             return result
 
-        return action() if self._retrying else self._until_done(attempt, closing=False)
+        return action() if self._is_retrying else self._persist(attempt, closing=False)
 
     def close(self) -> None:
         """Wait for all ranks to get here, and release every communicator."""
 
         def attempt() -> None:
-            if self.keeper:
-                self.keeper.flush(closing=True)
-            if not self.member.roster.outcome:
+            if not self.member.log.outcome:
                 self.wait()
-                self.assembly.disconnect(self.assembly.epoch.groups)
+                self.epoch.disconnect(self.epoch.groups, self.control)
 
-        if self.member.seated and not self.closed:
-            self._until_done(attempt, closing=True)
+        if self.member.is_active and not self.closed:
+            if self.handler:
+                self.handler.flush()
+            self._persist(attempt, closing=True)
             self.member.leave("end", "ended the job")
         self.closed = True
-        self.member.leave("exit" if self.member.seated else "left", "exited")
+        self.member.exit()
 
     def abort(self) -> None:
         """Release every communicator at once, from any thread. Waiting operations raise."""
@@ -198,32 +212,30 @@ class Job:
             self.closed = True
             self.member.fail(error)
 
-    def _place(self, assembly: Assembly, layout: Layout, rank: int) -> None:
-        self.assembly = assembly
+    def _place(self, control: StoreGroup, layout: Layout, rank: int) -> None:
+        self.control, self.epoch = control, self.member.epoch
         self.layout = layout
         self.rank = rank
         self.replica, self.shard = layout.locate(rank)
         self.degree = layout.degrees[self.replica]
-        self.world, self.tp = Unseated(rank, layout.world_size), Unseated(self.shard, self.degree)
+        self.world, self.tp = (
+            Unconnected(rank, layout.world_size),
+            Unconnected(self.shard, self.degree),
+        )
         self.is_alone = self.degree == 1  # so that compiled code need not depend on the degree
-        for follower in list(self.followers):
-            follower.reseat()
+        for module in list(self.modules):
+            module.reshard()
 
-    def _until_done(self, attempt: Callable[[], T], closing: bool) -> T:
-        while True:
-            self._retrying, began = True, time.perf_counter()
-            try:
-                return attempt()
-            except Exception as error:
-                if self.closed or not self.keeper or not self.keeper.survives(error):
-                    raise
-            finally:
-                self._retrying = False
-            self.keeper.recover(closing, began)
+    def _persist(self, attempt: Callable[[], T], closing: bool) -> T:
+        self._is_retrying = True
+        try:
+            return self.handler.persist(attempt, closing) if self.handler else attempt()
+        finally:
+            self._is_retrying = False
 
 
 def _public_name(action: Callable[[], object]) -> str:
-    """The call that the user made: our function that `action` is or is part of, or else `retry`."""
+    """Name the user's call: our function that `action` is or is part of, or else `retry`."""
     if not str(getattr(action, "__module__", "")).startswith("ntp_ext."):
         return "job.retry"
     return action.__qualname__.partition(".<locals>")[0].rpartition(".")[2]

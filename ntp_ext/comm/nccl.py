@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed import is_initialized
 
-from ntp_ext.comm.board import Board
 from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp, Transport
 from ntp_ext.comm.watchdog import Watchdog
+from ntp_ext.control.epoch import EpochStore
 from ntp_ext.native import Nccl, NcclGroup
 from ntp_ext.native.executor import NcclGroups, Streams
 from ntp_ext.plan.rounds import Round
@@ -23,7 +23,7 @@ RANKS_PER_ROOT = 128  # a root of NCCL's bootstrap talks to its ranks one by one
 class NcclCommunicator(Communicator):
     def __init__(
         self,
-        board: Board,
+        store: EpochStore,
         name: str,
         rank: int,
         size: int,
@@ -37,9 +37,9 @@ class NcclCommunicator(Communicator):
         self._watchdog = watchdog
         roots = range(0, size, RANKS_PER_ROOT)
         if rank in roots:
-            board.pin(f"{name}/id {rank}", nccl.unique_id())
-        ids = b"".join(board.read(f"{name}/id {root}") for root in roots)
-        self.native = NcclGroup(nccl, ids, rank, size, device, board.timeout)
+            store.pin(f"{name}/id {rank}", nccl.unique_id())
+        ids = b"".join(store.read(f"{name}/id {root}") for root in roots)
+        self.native = NcclGroup(nccl, ids, rank, size, device, store.timeout)
         self.groups_messages = nccl.library.groups_messages()
 
     def transport(self, hub: Communicator, rounds: Sequence[Round], memory: Tensor) -> Transport:

@@ -26,7 +26,7 @@ def copy_to_shards(tensor: Tensor, job: Job) -> Tensor:
     tensor = autocast(tensor)
     if job.is_alone:
         return tensor
-    if job.sequence is None:
+    if job.current_pass.sequence is None:
         return _Copy.apply(tensor, job.handle)
     return _along(SEQUENCE, all_gather, tensor, job.handle, sequence_parts(job), job.shard)
 
@@ -35,7 +35,7 @@ def reduce_from_shards(tensor: Tensor, job: Job) -> Tensor:
     """Leave sharded computation: the sum over the replica, whose gradient passes through."""
     if job.is_alone:
         return tensor
-    if job.sequence is None:
+    if job.current_pass.sequence is None:
         return all_reduce(tensor, job.handle, "sum")
     return _along(SEQUENCE, reduce_scatter, tensor, job.handle, sequence_parts(job), job.shard)
 
@@ -75,8 +75,8 @@ def autocast(tensor: Tensor) -> Tensor:
 def sequence_parts(job: Job, length: int | None = None) -> list[int]:
     """By default of the sequence-parallel block's. A compiler may know only a symbol for that."""
     if length is None:
-        assert job.sequence is not None
-        length = job.sequence.shape[0]
+        assert job.current_pass.sequence is not None
+        length = job.current_pass.sequence.shape[0]
     return [(length + job.degree - 1 - shard) // job.degree for shard in range(job.degree)]
 
 

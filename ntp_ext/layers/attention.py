@@ -152,9 +152,9 @@ class ParallelAttention(ShardedModule):
         )
         self.q_norm = nn.Identity() if q_norm is None else mark_partial(q_norm)
         self.k_norm = nn.Identity() if k_norm is None else mark_partial(k_norm)
-        self.reseat()
+        self.reshard()
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         self.pairing = self.heads.pairing(self.job.degree, self.job.shard)
 
     def forward(

@@ -143,9 +143,9 @@ def _mixtures(block: nn.Module) -> list[MixtureOfExperts]:
 
 @contextmanager
 def _sequence_of(length: int | None, job: Job) -> Iterator[None]:
-    before = job.sequence
-    job.sequence = None if length is None else torch.empty(length, 0, device="cpu")
+    before = job.current_pass.sequence
+    job.current_pass.sequence = None if length is None else torch.empty(length, 0, device="cpu")
     try:
         yield
     finally:
-        job.sequence = before
+        job.current_pass.sequence = before

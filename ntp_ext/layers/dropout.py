@@ -64,7 +64,7 @@ def _draw(
     like: Tensor, dtype: torch.dtype, fill: Callable[..., object], job: Job, sharded: bool
 ) -> Tensor:
     generator, shape, start = torch.Generator(like.device), list(like.shape), 0
-    is_part = job.sequence is not None and not sharded and like.dim() > SEQUENCE
+    is_part = job.current_pass.sequence is not None and not sharded and like.dim() > SEQUENCE
     if is_part:  # of the mask that the whole sequence would get
         parts = sequence_parts(job)
         if shape[SEQUENCE] != parts[job.shard]:
@@ -74,7 +74,7 @@ def _draw(
             )
         shape[SEQUENCE], start = sum(parts), sum(parts[: job.shard])
     mask = like.new_empty(shape, dtype=dtype)
-    samples = list(mask) if job.seeded and like.dim() > 2 else [mask]
+    samples = list(mask) if job.current_pass.seeded and like.dim() > 2 else [mask]
     for sample, seed in zip(samples, _next_seeds(job, sharded, len(samples)), strict=True):
         fill(sample, generator=generator.manual_seed(seed))
     if not is_part:
@@ -95,14 +95,14 @@ def seed_device(tensor: Tensor, handle: int, sharded: bool) -> Tensor:
 @contextmanager
 def seeded_pass(job: Job, seed: int, first_sample: int) -> Iterator[None]:
     """For a forward and backward pass over samples that begin at that place in the global batch."""
-    job.seeded = seed, first_sample
+    job.current_pass.seeded = seed, first_sample
     try:
         with torch.random.fork_rng([job.device] * (job.device.type == "cuda")):
-            torch.default_generator.manual_seed(_hash(job.seeded))
-            _seed_gpu(job.device, _hash(job.seeded))
+            torch.default_generator.manual_seed(_hash(job.current_pass.seeded))
+            _seed_gpu(job.device, _hash(job.current_pass.seeded))
             yield
     finally:
-        job.seeded = None
+        job.current_pass.seeded = None
 
 
 def _seed_gpu(device: torch.device, seed: int) -> None:
@@ -112,13 +112,13 @@ def _seed_gpu(device: torch.device, seed: int) -> None:
 
 def _next_seeds(job: Job, sharded: bool, count: int) -> list[int]:
     shard = job.shard if sharded else -1
-    if not job.seeded:
+    if not job.current_pass.seeded:
         return [_hash((int(torch.randint(2**60, (), device="cpu")), job.replica, shard))] * count
     # The generator's seed counts the masks of a pass. It is part of the state that recomputation
     # puts back, and unlike the next number it does not depend on what else has been drawn.
     counter = torch.default_generator.initial_seed()
     torch.default_generator.manual_seed(counter + 1)
-    (seed, first), use = job.seeded, counter - _hash(job.seeded)
+    (seed, first), use = job.current_pass.seeded, counter - _hash(job.current_pass.seeded)
     return [_hash((seed, use, first + index, shard)) for index in range(count)]
 
 

@@ -56,9 +56,9 @@ class ParallelExperts(ShardedModule):
             self._take(
                 name, torch.empty(shape).uniform_(-bound, bound), TensorSpec(shape, (self.axis,))
             )
-        self.reseat()
+        self.reshard()
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         self._marks = self.axis.marks(self.job.degree)
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -124,14 +124,15 @@ class MixtureOfExperts(nn.Module):
         self.normalize = normalize
         self.jitter = jitter
         self.balancing = balancing
+        self.defers_balancing = False  # while a Trainer adds that loss, so the model must not
         self.routing: tuple[Tensor, Tensor] | None = None
         self.gate = mark_partial(nn.Linear(hidden_size, axis.size, bias=False))
         self.experts = ParallelExperts(hidden_size, ffn_size, axis, job, activation=activation)
         self.experts.usage *= top_k
 
     def forward(self, input: Tensor) -> Tensor:
-        job, is_whole = self.job, self.job.sequence is None
-        if job.defers_balancing and self.routing is not None:
+        job, is_whole = self.job, self.job.current_pass.sequence is None
+        if self.defers_balancing and self.routing is not None:
             raise ValueError("a layer with a balancing loss must run only once in a Trainer's pass")
         if self.jitter and self.training:
             input = input * (1 + self.jitter * (2 * uniform_noise(input.detach(), job.handle) - 1))

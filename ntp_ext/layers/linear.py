@@ -49,9 +49,9 @@ class ColumnParallelLinear(ShardedModule):
         spec = TensorSpec((self.out_features, in_features), self.axes, transposed=transposed)
         self._take("weight", plain.weight.T if transposed else plain.weight, spec)
         self._take("bias", plain.bias, TensorSpec((self.out_features,), self.axes))
-        self.reseat()
+        self.reshard()
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         self._widths = [[len(span) for span in axis.spans(self.job.degree)] for axis in self.axes]
         self._local_widths = [widths[self.job.shard] for widths in self._widths]
 

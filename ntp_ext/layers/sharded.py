@@ -32,13 +32,13 @@ class ShardedModule(nn.Module):
         super().__init__()
         self.job = job
         self.tensor_specs: dict[str, TensorSpec] = {}
-        job.followers.add(self)
+        job.modules[self] = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.job.followers.add(self)
+        self.job.modules[self] = None
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         """Work out what `forward` needs to know of this rank's shard. If it read the axes, whose
         rotation differs from block to block, each block would be compiled on its own."""
 

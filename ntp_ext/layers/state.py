@@ -46,8 +46,12 @@ def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
 def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
     """The state dict of the unsharded model, on CPU. All ranks of a replica call this."""
     shards = shards_of(model, job)
-    if job.mates and not (job.is_alone or job.closed) and any(shard.spec.axes for shard in shards):
-        job.mates.barrier("full_state_dict")  # so that a rank that calls it alone is found out
+    if (
+        job.tp_control
+        and not (job.is_alone or job.closed)
+        and any(shard.spec.axes for shard in shards)
+    ):
+        job.tp_control.barrier("full_state_dict")  # so that a rank that calls it alone is found out
     full: dict[Tensor, Tensor] = {
         shard.parameter: full_tensor(shard.parameter, shard.spec, job) for shard in shards
     }

@@ -38,9 +38,9 @@ class VocabParallelEmbedding(ShardedModule):
         self.scale = scale
         spec = TensorSpec((self.num_embeddings, embedding_dim), (self.axis,))
         self._take("weight", plain.weight, spec)
-        self.reseat()
+        self.reshard()
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         rows = self.axis.spans(self.job.degree)[self.job.shard]
         self._start, self._stop = rows.start, rows.stop
 

@@ -56,7 +56,7 @@ def save_pretrained(
     folder = ModelFolder(path, blanks | buffers, texts, max_shard_size, dtype)
 
     def on_rank_zero(action: Callable[..., object], *arguments: object) -> None:
-        with job.assembly.all_or_none("save_pretrained"), folder.tidy():
+        with job.control.all_or_none("save_pretrained"), folder.tidy():
             if job.rank == 0:
                 action(*arguments)
 

@@ -95,7 +95,7 @@ def _with_loss(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> An
     layer, *_ = balanced_layers(model)
     if isinstance(output, tuple):
         raise ValueError("a model with a balancing loss does not return tuples")
-    if layer.job.defers_balancing:
+    if layer.defers_balancing:
         return output
     extra = balancing_loss(model, args[1] if len(args) > 1 else kwargs.get("attention_mask"))
     loss = None if output.loss is None else output.loss + layer.balancing * extra

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ntp_ext.comm import CommunicationError, Member
-from ntp_ext.comm.board import decide_once
+from ntp_ext.comm import Member
 
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
-POLL_SECONDS = 0.1
 
 
 class Repository:
@@ -44,7 +40,7 @@ class Repository:
         if member:
             # The first worker decides. A meeting would hang a program that loads rank by rank.
             key, own = f"commit of {name} at {revision}", self.folder.name
-            if (first := decide_once(member.roster.store, key, own.encode()).decode()) != own:
+            if (first := member.store.decide(key, own)) != own:
                 self.folder = self._snapshot(first)
         self.commit = self.folder.name
 
@@ -118,20 +114,11 @@ class Repository:
             )
 
 
-@contextmanager
-def downloading(name: str | None, member: Member) -> Iterator[None]:
+def downloading(name: str | None, member: Member) -> AbstractContextManager[None]:
     """Leave the block only once no worker is in it for a hub id, lest the next meeting time out.
 
     A download may take any time, and one that stalls fails by the Hub client's own timeouts.
     """
-    board = member.epoch.board  # a joiner's is that of the launch, whose downloads are over
-    count = int(bool(name and not Path(name).exists() and not member.joiner))
-    board.store.add("downloading", count)
-    try:
-        yield
-    finally:
-        board.store.add("downloading", -count)
-        while board.store.add("downloading", 0):
-            if board.interrupted:
-                raise CommunicationError("the job changed during a download")
-            time.sleep(POLL_SECONDS)
+    # A joiner's epoch is that of the launch, whose downloads are over.
+    takes_part = bool(name and not Path(name).exists() and not member.joiner)
+    return member.epoch.store.downloading(takes_part)

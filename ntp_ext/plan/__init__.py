@@ -5,8 +5,10 @@ from ntp_ext.plan.batch import split_batch
 from ntp_ext.plan.cohorts import Grouping, choose_grouping, traffic_floor
 from ntp_ext.plan.layout import Layout
 from ntp_ext.plan.migration import plan_migration
+from ntp_ext.plan.place import Place, Slot
+from ntp_ext.plan.placement import Policy, choose_placement
 from ntp_ext.plan.rounds import schedule_rounds
-from ntp_ext.plan.seating import Policy, choose_seating
+from ntp_ext.plan.seating import choose_seating
 from ntp_ext.plan.sync import SyncPlan, fill_buckets, plan_sync
 from ntp_ext.plan.tensor import TensorSpec
 
@@ -15,10 +17,13 @@ __all__ = [
     "Grouping",
     "Heads",
     "Layout",
+    "Place",
     "Policy",
+    "Slot",
     "SyncPlan",
     "TensorSpec",
     "choose_grouping",
+    "choose_placement",
     "choose_seating",
     "fill_buckets",
     "plan_migration",

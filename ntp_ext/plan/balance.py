@@ -27,7 +27,7 @@ class Balancer:
     Args:
         planned: Each replica's relative speed, by the plan.
         lags: Each one's time for a sample over a full replica's, by the plan.
-        homes, launched: Their indices at launch, and how many there were then.
+        replica_ids, launched: Their indices at launch, and how many there were then.
 
     Attributes:
         speeds: Those that the shares follow.
@@ -39,14 +39,14 @@ class Balancer:
         balance: Balance,
         planned: Sequence[float],
         lags: Sequence[float],
-        homes: Sequence[int],
+        replica_ids: Sequence[int],
         launched: int,
     ) -> None:
         self.balance = balance
         self.planned = list(planned)
         self.speeds = list(planned)
         self.measured: list[float] | None = None
-        self.homes = homes
+        self.replica_ids = replica_ids
         self._lags = lags
         self._boosted = [1.0] * len(planned)  # the speed-ups from power that `speeds` count on
         self._launched = launched
@@ -124,8 +124,8 @@ class Balancer:
         def speed_up(balance: Balance, dropped: int | None, step: Sequence[float]) -> float:
             kept = [replica for replica in range(len(speeds)) if replica != dropped]
             rest = [speeds[replica] for replica in kept]
-            homes = [self.homes[replica] for replica in kept]
-            shares = Balancer(balance, rest, [], homes, self._launched).shares(samples)
+            replica_ids = [self.replica_ids[replica] for replica in kept]
+            shares = Balancer(balance, rest, [], replica_ids, self._launched).shares(samples)
             degrees = Layout(tuple(layout.degrees[replica] for replica in kept))
             traffic = traffic_floor(degrees) / traffic_floor(layout) if len(kept) > 1 else 0
             then = _finish(shares, [step[replica] for replica in kept]) + sync_time * traffic
@@ -175,7 +175,7 @@ class Balancer:
     def _shares(self, samples: int, speeds: Sequence[float], balance: Balance) -> list[int]:
         each, spare = divmod(samples, self._launched)
         if balance == "elastic" and each:
-            return shrink_batch([each + (home < spare) for home in self.homes], speeds)
+            return shrink_batch([each + (index < spare) for index in self.replica_ids], speeds)
         shares = list(map(len, split_batch(samples, speeds)))
         if all(shares):
             return shares

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ntp_ext.plan.layout import Layout
-from ntp_ext.plan.seating import Policy
+from ntp_ext.plan.placement import Policy
 
 
 class Arrival(NamedTuple):

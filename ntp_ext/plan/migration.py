@@ -8,37 +8,36 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
+from ntp_ext.plan.place import Slot
 from ntp_ext.plan.tensor import TensorSpec
-
-Place = tuple[int, int]  # degree, shard
 
 DONOR_REPLICAS = 8  # lost tensors come from this many in turn, and from others only if need be
 
 
 @dataclass(frozen=True)
 class Holding:
-    """The place that a worker's share of each tensor is cut for. None means that it has no share.
+    """The slot that a worker's share of each tensor is cut for. None means that it has no share.
 
     A migration goes through the tensors in order, so one that was cut short leaves several runs.
-    Each is (first tensor, place), and the last one never ends.
+    Each is (first tensor, slot), and the last one never ends.
     """
 
-    runs: tuple[tuple[int, Place | None], ...]
+    runs: tuple[tuple[int, Slot | None], ...]
 
     @classmethod
-    def of(cls, place: Place | None) -> Holding:
-        return cls(((0, place),))
+    def of(cls, slot: Slot | None) -> Holding:
+        return cls(((0, slot),))
 
     def __bool__(self) -> bool:
-        return any(place for _, place in self.runs)
+        return any(slot for _, slot in self.runs)
 
-    def place(self, tensor: int) -> Place | None:
-        return next(place for first, place in reversed(self.runs) if first <= tensor)
+    def slot(self, tensor: int) -> Slot | None:
+        return next(slot for first, slot in reversed(self.runs) if first <= tensor)
 
-    def moved(self, place: Place, until: int) -> Holding:
-        """After the tensors before `until` have been cut for `place`."""
+    def moved(self, slot: Slot, until: int) -> Holding:
+        """After the tensors before `until` have been cut for `slot`."""
         later = (run for run in self.runs if run[0] > until)
-        return Holding(((0, place), (until, self.place(until)), *later))
+        return Holding(((0, slot), (until, self.slot(until)), *later))
 
 
 class Party(NamedTuple):
@@ -46,7 +45,7 @@ class Party(NamedTuple):
 
     domain: int | None
     holding: Holding
-    target: Place | None
+    target: Slot | None
 
 
 class Gap(NamedTuple):
@@ -74,7 +73,7 @@ class Migration:
         return sorted({worker for tensor in self.fetches for worker in tensor})
 
     @property
-    def crew(self) -> list[int]:
+    def participants(self) -> list[int]:
         """The movers, and those who send to them."""
         shares = (share for tensor in self.fetches for share in tensor.values())
         return sorted({fetch.source for share in shares for fetch in share}.union(self.movers))
@@ -125,14 +124,14 @@ def plan_migration(
 
     def offers_from(index: int, holders: Sequence[int]) -> Iterator[Offer[int]]:
         for holder in holders:
-            if place := parties[holder].holding.place(index):
-                yield from offers_of(holder, specs[index].intervals(*place))
+            if slot := parties[holder].holding.slot(index):
+                yield from offers_of(holder, specs[index].intervals(*slot))
 
     plan = Migration()
     for index, (spec, width) in enumerate(zip(specs, widths, strict=True)):
         plan.fetches.append({})
         for worker, (domain, holding, target) in movers.items():
-            if not target or holding.place(index) == target:
+            if not target or holding.slot(index) == target:
                 continue
             share, gaps = cover(spec.intervals(*target), offers(index, worker))
             plan.fetches[index][worker] = share

@@ -50,7 +50,7 @@ class SyncExecutor:
         ]
         self.scratch_bytes = schedule.scratch_numel * wire_dtype.itemsize
         self.rounds, self.ready, self.released = len(schedule.rounds), schedule.ready, 0
-        self._job, self._epoch, self._world = job, job.assembly.epoch, job.world
+        self._job, self._epoch, self._world = job, job.epoch, job.world
         self._squares = SquareSum(job.device)
 
         # A step uses the world only before and after its sync. But the rounds of two models'
@@ -85,8 +85,8 @@ class SyncExecutor:
         try:
             if not self._epoch.aborted:
                 # The world goes on, so no rank may leave a message in it unanswered.
-                self._job.assembly.barrier("close")
-                self.release(max(self._job.assembly.gather("close", self.released)))
+                self._job.control.barrier("close")
+                self.release(max(self._job.control.gather("close", self.released)))
         finally:
             self._transport.close()
         if not self._epoch.aborted:

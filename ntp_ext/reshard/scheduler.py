@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from ntp_ext.comm import Job, Refusal
 from ntp_ext.comm.tracing import traced
-from ntp_ext.comm.transfers import download, upload
 from ntp_ext.layers.sharded import shards_of
 from ntp_ext.plan import Grouping, choose_grouping, plan_sync
 from ntp_ext.plan.sync import chunk_size
 from ntp_ext.reshard.buckets import Buckets, bucket_members
 from ntp_ext.reshard.checks import check_copies, check_parameters, differs_in_replica
+from ntp_ext.reshard.commit import Sums, Terms, sum_over_ranks
 from ntp_ext.reshard.executor import SyncExecutor
 from ntp_ext.reshard.pacing import RoundPacer
 
@@ -27,18 +28,20 @@ BUCKET_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class SyncResult:
-    """The same on every rank.
+    """Holds what a sync has found, the same on every rank.
 
     Attributes:
         grad_norm: Taken before clipping. It may be non-finite.
         unused: The trainable parameters, by their order, that got no gradient on any rank.
         figures: The sums of those that `finish` was given.
+        sums: The sums of the terms that `commit` was given.
     """
 
     loss: float
     grad_norm: float
     unused: tuple[int, ...] = ()
     figures: tuple[float, ...] = ()
+    sums: Sums = field(default_factory=dict, compare=False, repr=False)
 
 
 class ReshardScheduler:
@@ -54,6 +57,10 @@ class ReshardScheduler:
         wire_dtype: float32, or bfloat16 to halve the traffic and round at every hop.
         max_sms: The most of a GPU that one of the sync's kernels may take.
         grouping: `ntp_ext.plan.Grouping` to use in place of the planner's choice.
+
+    Attributes:
+        synced: The trainable parameters.
+        on_sync: Called once, at the next gradient that is not under `no_sync`.
     """
 
     def __init__(
@@ -67,7 +74,7 @@ class ReshardScheduler:
         grouping: Grouping | None = None,
     ) -> None:
         grouping = grouping or choose_grouping(job.layout)
-        with job.assembly.all_or_none("ReshardScheduler"):
+        with job.control.all_or_none("ReshardScheduler"):
             shards = shards_of(model, job)
             check_parameters(shards, job)
             if wire_dtype not in (torch.float32, torch.bfloat16):
@@ -76,7 +83,7 @@ class ReshardScheduler:
                 raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
             if grouping.layout != job.layout:
                 raise ValueError(f"the grouping is for layout {grouping.layout}, not {job.layout}")
-        job.assembly.agree(
+        job.control.agree(
             "ReshardScheduler",
             {"bucket_bytes": bucket_bytes, "wire_dtype": wire_dtype, "grouping": grouping}
             | {name: (spec, p.dtype, "trains" * p.requires_grad) for name, p, spec in shards}
@@ -89,41 +96,43 @@ class ReshardScheduler:
         self._model = model
         self._job = job
         self._known = {shard.parameter: shard.parameter.requires_grad for shard in shards}
-        self._shards = [shard for shard in shards if shard.parameter.requires_grad]
-        specs, numel = [shard.spec for shard in self._shards], max(bucket_bytes // 4, 1)
-        self._members = bucket_members(self._shards, max(job.layout.degrees), numel)
+        self.synced = [shard for shard in shards if shard.parameter.requires_grad]
+        specs, numel = [shard.spec for shard in self.synced], max(bucket_bytes // 4, 1)
+        self._members = bucket_members(self.synced, max(job.layout.degrees), numel)
         chunk = chunk_size(specs, min(job.layout.degrees), numel)
         plan = plan_sync(specs, self._members, grouping, job.rank, chunk)
         self._plan, self._wire_dtype = plan, wire_dtype
-        dtypes = [self._shards[members[0]].parameter.dtype for members in self._members]
+        dtypes = [self.synced[members[0]].parameter.dtype for members in self._members]
         self._executor = SyncExecutor(plan, dtypes, job, wire_dtype, max_sms)
-        self._buckets = Buckets(self._shards, plan, self._executor.buckets)
+        self._buckets = Buckets(self.synced, plan, self._executor.buckets)
         self._pacer = RoundPacer(self._executor, job)
 
+        self.on_sync: Callable[[], None] | None = None
         self._syncing = True
         self._launched = 0
+        self._squares: Tensor | float = 0.0  # this rank's term of the squared norm
         # The first gradient of each of these is kept, to see that it really is replicated.
         self._unverified = {i for i, spec in enumerate(specs) if not (spec.axes or spec.partial)}
         self._witnesses: dict[int, Tensor] = {}
         self._hooks = [
             shard.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, shard in enumerate(self._shards)
+            for index, shard in enumerate(self.synced)
         ]
         vars(model)["_reshard_scheduler"] = self
 
     @property
     def scratch_bytes(self) -> int:
-        """Memory that the sync takes beside the gradients themselves."""
+        """Give the memory that the sync takes beside the gradients themselves."""
         return self._executor.scratch_bytes
 
     @property
     def network_bytes(self) -> int:
-        """What this rank sends out of its domain in one sync, by its plan."""
+        """Give what this rank sends out of its domain in one sync, by its plan."""
         return round(self._plan.network_numel * self._wire_dtype.itemsize)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only accumulate. Wrap all but a step's last."""
+        """Make backward passes only accumulate. Wrap all but a step's last."""
         before, self._syncing = self._syncing, False
         try:
             yield
@@ -147,19 +156,49 @@ class ReshardScheduler:
             figures: Gives numbers to sum over all ranks, in an all-reduce that runs anyway. It is
                 called once the whole sync has been started.
         """
-        self._check_usable(max_grad_norm)
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive or None, not {max_grad_norm}")
+        self.sync()
+        result = self.commit(loss, {"figures": figures()})
+        self.accept(result, max_grad_norm)
+        return replace(result, figures=result.sums["figures"])
+
+    def sync(self) -> None:
+        """Start all of the sync that backward has not. This is the first part of `finish`."""
+        self._check_usable()
         self._buckets.check_untouched()
         for index in self._buckets.views.keys() - self._buckets.sealed.keys():
             self._buckets.attach(index, accumulated=False)
             self._seal(index)
         self._pacer.end_step()
-        with traced("commit", self._job.device):
-            result = self._commit(self._executor.drain(), loss, figures())
-        self.accept(result, max_grad_norm)
-        return result
+        self._squares = self._executor.drain()
+
+    def commit(self, loss: Tensor | float = 0.0, terms: Terms | None = None) -> SyncResult:
+        """Agree on the norm and on `terms`. If this returns on any rank, all have their sums."""
+        job, shards = self._job, self.synced
+        with traced("commit", job.device):
+            differs: list[Tensor | float] = [0] * len(shards)
+            for index in sorted(self._witnesses):
+                differs[index] = differs_in_replica(self._witnesses.pop(index), job)
+            own: Terms = {
+                "squares": [self._squares],
+                "loss": [loss if job.shard == 0 else 0],
+                "used": [shard.parameter.grad is not None for shard in shards],
+                "differs": differs,
+            }
+            sums = sum_over_ranks({**own, **(terms or {})}, job)
+        for shard in compress(shards, sums["differs"]):
+            raise Refusal(
+                f"{shard.name} is replicated, but the ranks of a replica got different "
+                "gradients for it. If each applies it to its own heads or columns, pass its "
+                "module to mark_partial. Otherwise give them the same inputs and random state"
+            )
+        unused = tuple(index for index, ranks in enumerate(sums["used"]) if not ranks)
+        self._unverified.intersection_update(unused)
+        return SyncResult(sums["loss"][0], math.sqrt(sums["squares"][0]), unused, sums=sums)
 
     def accept(self, result: SyncResult, max_grad_norm: float | None) -> None:
-        """The end of `finish`. If it returned on any rank, the others' sums are complete too."""
+        """Hand the summed gradients to their parameters, and clip them. It does not communicate."""
         self._buckets.hand_over(set(result.unused))
         self._launched = 0
         if max_grad_norm is not None and math.isfinite(result.grad_norm):
@@ -177,12 +216,15 @@ class ReshardScheduler:
             self._executor.close()
 
     def __deepcopy__(self, _: object) -> None:
-        """A copy of the model has no scheduler."""
+        """Give a copy of the model no scheduler."""
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         self._buckets.attach(index, accumulated=True)
         if not self._syncing:
             return
+        if notify := self.on_sync:
+            self.on_sync = None
+            notify()
         self._seal(index)
         # In one fixed order on all ranks, whatever order the hooks fire in.
         for members in self._members[self._launched :]:
@@ -196,41 +238,9 @@ class ReshardScheduler:
         if index in self._unverified and self._job.degree > 1:
             self._witnesses[index] = self._buckets.views[index].clone()
 
-    def _commit(
-        self, squares: Tensor, loss: Tensor | float, figures: Sequence[Tensor | float]
-    ) -> SyncResult:
-        """Stands between the sync and the optimizer, and gives all ranks the same facts."""
-        job, count = self._job, len(self._shards)
-        has_gradient = [shard.parameter.grad is not None for shard in self._shards]
-        terms = [squares, loss if job.shard == 0 else 0, *has_gradient, *[0] * count, *figures]
-        for index in sorted(self._witnesses):
-            terms[2 + count + index] = differs_in_replica(self._witnesses.pop(index), job)
-        # Reading a tensor here, or assigning a number there, would make the host wait.
-        known = [0 if isinstance(term, Tensor) else term for term in terms]
-        facts = upload(torch.tensor(known, dtype=torch.float64, device="cpu"), job.device)
-        for index, term in enumerate(terms):
-            if isinstance(term, Tensor):
-                facts[index] = term.detach()
-        facts = download(job.world.all_reduce(facts))
-        job.confirm(job.world)  # if this returns on any rank, the sums of all are sound
-        total_squares, total_loss, *flags = facts.tolist()
-        used, differing = flags[:count], flags[count : 2 * count]
-        for shard, differs in zip(self._shards, differing, strict=True):
-            if differs:
-                raise Refusal(
-                    f"{shard.name} is replicated, but the ranks of a replica got different "
-                    "gradients for it. If each applies it to its own heads or columns, pass its "
-                    "module to mark_partial. Otherwise give them the same inputs and random state"
-                )
-        self._unverified = {index for index in self._unverified if not used[index]}
-        unused = tuple(index for index in range(count) if not used[index])
-        return SyncResult(total_loss, math.sqrt(total_squares), unused, (*flags[2 * count :],))
-
-    def _check_usable(self, max_grad_norm: float | None) -> None:
+    def _check_usable(self) -> None:
         if not self._hooks:
             raise RuntimeError("this scheduler was closed, or a newer one took over its model")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm must be positive or None, not {max_grad_norm}")
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and not self._known.get(parameter):
                 raise RuntimeError(

@@ -1,7 +1,14 @@
-"""Starting a job and training in it."""
+"""Released names, imported from where they now live."""
 
-from ntp_ext.runtime.results import Change, ReplicaResult, RolledBack, StepResult
-from ntp_ext.runtime.start import init
-from ntp_ext.runtime.trainer import Trainer
+import sys
+
+from ntp_ext.errors import RolledBack
+from ntp_ext.launch import init
+from ntp_ext.metrics import Change, ReplicaResult, StepResult
+from ntp_ext.train import Trainer
 
 __all__ = ["Change", "ReplicaResult", "RolledBack", "StepResult", "Trainer", "init"]
+
+# The modules that defined them.
+results = start = trainer = sys.modules[__name__]
+sys.modules.update({f"{__name__}.{name}": trainer for name in ("results", "start", "trainer")})

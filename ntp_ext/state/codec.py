@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def encode(value: object, where: str) -> Any:
-    """What JSON lacks becomes an object with one key, which names the type."""
+    """Give `value` as JSON. A type that JSON lacks becomes an object whose one key names it."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -54,7 +54,7 @@ def decode(value: Any) -> Any:
 
 
 def bytes_of(tensor: Tensor) -> Any:
-    """A view, if the tensor is contiguous."""
+    """Give a tensor's bytes, as a view if it is contiguous."""
     flat = tensor.detach().contiguous().view(-1)
     return flat.view(torch.uint8).numpy() if len(flat) else np.empty(0, np.uint8)
 

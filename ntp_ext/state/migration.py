@@ -6,28 +6,41 @@ import torch
 from torch import Tensor
 
 from ntp_ext.comm import Backend, Member
-from ntp_ext.plan.migration import Holding, Migration, Place
-from ntp_ext.state.training import TrainingState
+from ntp_ext.plan import Slot
+from ntp_ext.plan.migration import Holding, Migration
+from ntp_ext.state.training import Entry, TrainingState
+
+NAMED_GAPS = 3
+
+
+def describe_loss(plan: Migration, entries: list[Entry]) -> str:
+    gaps = [f"{entries[i].spec.describe(gap)} of {entries[i].key}" for i, gap in plan.lost]
+    more = f" and {len(gaps) - NAMED_GAPS} more" if len(gaps) > NAMED_GAPS else ""
+    return f"no worker holds {', '.join(gaps[:NAMED_GAPS])}{more}"
 
 
 def migrate(
     state: TrainingState,
     plan: Migration,
-    target: Place | None,
+    target: Slot | None,
     member: Member,
     backend: Backend,
     bucket_bytes: int,
 ) -> None:
-    """For each bucket: receive into scratch, agree, and only then repack.
+    """Move the state bucket by bucket: receive into scratch, agree, and only then repack.
 
     Either all movers repack a bucket or none does, so `state.holding` is always true, and no
     element is given up before its next holder has it.
     """
-    me, crew = member.worker, plan.crew
-    if me not in crew:
+    me, workers = member.worker, plan.participants
+    if me not in workers:
+        state.holding = Holding.of(target) if target else state.holding
         return
-    assembly, rank_of = member.among(crew, "crew"), {w: rank for rank, w in enumerate(crew)}
-    group = assembly.connect(range(len(crew)), backend)
+    control, rank_of = (
+        member.group_of(workers, "migration"),
+        {w: rank for rank, w in enumerate(workers)},
+    )
+    group = member.epoch.connect(control.part(range(len(workers))), backend)
     entries, moves = state.entries(), me in plan.movers
     widths = [state.tensor(entry).element_size() for entry in entries]
 
@@ -46,7 +59,7 @@ def migrate(
         group.exchange(sends, receives)
         member.epoch.wait(backend.device)
         sends.clear()  # these would keep a reallocated entry's old memory alive
-        assembly.barrier("migration")  # a donor that aborted has sent garbage, and stays away
+        control.barrier("migration")  # a donor that aborted has sent garbage, and stays away
         if target and moves:
             for index in bucket:
                 if me in plan.fetches[index]:
@@ -60,5 +73,5 @@ def migrate(
         run(bucket)
     if target:
         state.holding = Holding.of(target)
-    assembly.disconnect([group], "the end of a migration")
+    member.epoch.disconnect([group], control, "the end of a migration")
     torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache

@@ -1,0 +1,233 @@
+"""Writing one checkpoint: every rank its own file, and the last to finish the manifest."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import shutil
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ntp_ext.checkpoint.manifest import (
+    MANIFEST,
+    Piece,
+    checkpoints_in,
+    checksum,
+    folder_name,
+    piece_name,
+    sealed,
+    step_of,
+)
+from ntp_ext.comm import Job
+from ntp_ext.comm.transfers import pinned
+from ntp_ext.control import MembershipLog, StoreError
+from ntp_ext.models.export import describe
+from ntp_ext.plan.intervals import cover, offers_of
+from ntp_ext.state.codec import dtype_name
+from ntp_ext.state.training import Entry, TrainingState
+
+ALIGNMENT = 16  # bytes, enough for any type
+
+
+class Staging:
+    """Keeps one pinned buffer for all of a rank's saves, as pinning takes longer than copying."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+        """Copy flat tensors to the host, with one wait. This overwrites the last call's copies."""
+        sizes = (-(-piece.nbytes // ALIGNMENT) * ALIGNMENT for piece in pieces)
+        *starts, size = accumulate(sizes, initial=0)
+        if size > len(self._buffer):
+            self._buffer = pinned([size], torch.uint8, self._job.device)
+        copies = [
+            self._buffer.narrow(0, at, piece.nbytes)
+            .view(piece.dtype)
+            .copy_(piece, non_blocking=True)
+            for at, piece in zip(starts, pieces, strict=True)
+        ]
+        self._job.wait()
+        return copies
+
+
+class Saving:
+    """Copies this rank's part of `state` to `staging`, and writes it on a thread.
+
+    Nothing else may use `staging` until `wait` has returned.
+
+    No rank waits for another. If one dies first, the checkpoint never gets its name.
+
+    Attributes:
+        problem: Once `wait` returns, why the checkpoint failed, if this rank knows.
+    """
+
+    def __init__(
+        self,
+        state: TrainingState,
+        job: Job,
+        staging: Staging,
+        folder: Path,
+        keep: int,
+        warns: bool,
+        note: str | None,
+    ) -> None:
+        self._warns = warns
+        self.problem: str | None = None
+        self.step = state.steps
+        self.path = folder / folder_name(state.steps)
+        self._is_sound: Future[bool] = Future()
+        if state.non_finite_steps:
+            self.judge(is_sound=False)
+        self._keep = keep
+        self._size = job.layout.world_size
+        self._worker, self._job_store = job.worker, job.member.store
+        attempt = job.control.broadcast(uuid.uuid4().hex[:8])
+        self._store, self._attempt = job.epoch.store, attempt
+        self._draft = folder / f".{self.path.name}.{attempt}"
+        self._file = f"rank-{job.rank:05d}.safetensors"
+        self._place = [job.replica, job.shard]
+        entries = state.entries()
+        own = {
+            (entry.key, start): piece for entry, start, piece in _own_pieces(state, entries, job)
+        }
+        self._pieces = dict(zip(own, staging.copy(list(own.values())), strict=True))
+        self._pieces |= {(f"random:{name}", 0): value for name, value in state.random.items()}
+        self._outline = _outline(state, entries, job) | {"note": note} if job.rank == 0 else None
+        self._thread = threading.Thread(target=self._run, name="ntp-checkpoint")
+        self._thread.start()
+
+    def judge(self, is_sound: bool) -> None:
+        """Say whether older checkpoints may go. Only the next gradient shows ruined weights."""
+        if not self._is_sound.done():
+            self._is_sound.set_result(is_sound)
+
+    def wait(self) -> None:
+        self.judge(is_sound=True)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            if receipts := self._store.hand_in(self._attempt, self._write(), self._size):
+                self._publish(receipts)
+        except (OSError, StoreError) as error:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            self.problem = f"cannot save the checkpoint {self.path}: {error}"
+            if self._warns:
+                logging.getLogger("ntp_ext").warning("%s", self.problem)
+
+    def _write(self) -> dict[str, Any]:
+        pieces, self._pieces = self._pieces, {}
+        file = self._draft / self._file
+        try:
+            self._draft.mkdir(parents=True, exist_ok=True)
+            save_file({piece_name(*name): piece for name, piece in pieces.items()}, file)
+            file.chmod(self._draft.stat().st_mode & 0o666)  # safetensors ignores the umask
+            _sync(file)
+            size = file.stat().st_size
+        except (OSError, SafetensorError) as error:
+            return {"problem": str(error)}
+        listed = [
+            (key, Piece(self._file, start, start + len(piece), checksum(piece)))
+            for (key, start), piece in pieces.items()
+        ]
+        receipt = {"file": self._file, "bytes": size, "place": self._place, "pieces": listed}
+        return receipt | {"outline": self._outline}
+
+    def _publish(self, receipts: list[dict[str, Any]]) -> None:
+        for receipt in receipts:
+            if "problem" in receipt:
+                raise OSError(receipt["problem"])
+            file = self._draft / receipt["file"]
+            if not file.is_file() or file.stat().st_size != receipt["bytes"]:
+                raise OSError(f"{file.name} is not there: all hosts must share the folder")
+        receipts.sort(key=lambda receipt: receipt["place"])
+        content = receipts[0]["outline"]
+        content["random"] = [[{} for _ in range(degree)] for degree in content["tp"]]
+        for receipt in receipts:
+            replica, shard = receipt["place"]
+            for key, piece in receipt["pieces"]:
+                if key in content["tensors"]:
+                    content["tensors"][key]["pieces"].append(piece)
+                else:
+                    content["random"][replica][shard][key.removeprefix("random:")] = piece
+        (self._draft / MANIFEST).write_text(sealed(content), "utf-8")
+        _sync(self._draft / MANIFEST)
+        _sync(self._draft)
+        log = MembershipLog(self._job_store)
+        log.refresh()
+        if self.path.exists() or self._worker not in log.live:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            return
+        self._draft.rename(self.path)
+        _sync(self.path.parent)
+        self._is_sound.add_done_callback(self._retire_older)
+
+    def _retire_older(self, is_sound: Future[bool]) -> None:
+        if is_sound.result():
+            _prune(self.path, self._keep)
+
+
+def _own_pieces(
+    state: TrainingState, entries: list[Entry], job: Job
+) -> Iterator[tuple[Entry, int, Tensor]]:
+    """List what this rank writes: its replica's turns, where it is an element's first holder."""
+    for entry in entries[job.replica :: len(job.layout.degrees)]:
+        held = [entry.spec.intervals(job.degree, shard) for shard in range(job.shard + 1)]
+        offers = (offer for shard, own in enumerate(held) for offer in offers_of(shard, own))
+        flat = state.tensor(entry).view(-1)
+        for shard, start, offset, numel in cover([range(entry.spec.numel)], offers)[0]:
+            if shard == job.shard:
+                yield entry, start, flat[offset : offset + numel]
+
+
+def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, Any]:
+    """Give the manifest, but for the pieces."""
+    tensors = {
+        entry.key: {
+            "shape": entry.spec.shape,
+            "transposed": entry.spec.transposed,
+            "dtype": dtype_name(state.tensor(entry).dtype),
+            "weight": entry.moment is None and entry.owner is None,
+            "pieces": [],
+        }
+        for entry in entries
+    }
+    return {
+        "tp": job.layout.degrees,
+        "identity": state.identity(),
+        "model_files": describe(state.model),
+        "ledger": state.metadata(),
+        "tensors": tensors,
+    }
+
+
+def _prune(newest: Path, keep: int) -> None:
+    folder = newest.parent
+    for old in [path for path in checkpoints_in(folder) if step_of(path) <= step_of(newest)][keep:]:
+        # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+        shutil.rmtree(old.rename(folder / f".{old.name}.{uuid.uuid4().hex[:8]}"), True)
+    for path in folder.iterdir():
+        leftover = re.fullmatch(r"\.step-([0-9]+)\.[0-9a-f]{8}", path.name)
+        if leftover and int(leftover[1]) < step_of(newest):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

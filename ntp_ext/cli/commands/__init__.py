@@ -1,0 +1,1 @@
+"""The commands of `ntp-ext`, one in each file."""

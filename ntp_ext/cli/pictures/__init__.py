@@ -1,8 +1,0 @@
-"""The commands' pictures. Import this only to draw, as matplotlib is slow to load."""
-
-from ntp_ext.cli.pictures.canvas import data_url, save
-from ntp_ext.cli.pictures.goodput import goodput_picture
-from ntp_ext.cli.pictures.plan import plan_picture
-from ntp_ext.cli.pictures.run import run_picture
-
-__all__ = ["data_url", "goodput_picture", "plan_picture", "run_picture", "save"]

@@ -1,0 +1,1 @@
+"""Tables, pictures and progress, as the commands show them."""

@@ -1,0 +1,127 @@
+"""The job's key-value store, and the life of each key in it.
+
+| key | holds | lives until |
+|---|---|---|
+| `launched`, `joined` | how many workers were launched, and numbered since | the end |
+| each `Fact` | its latest value | it is replaced |
+| `log/N` | an event of the `MembershipLog` | the end |
+| `beat/W`, `signed off/W` | a worker's `Heartbeats` | the end |
+| `agent/W` | which of torchrun's agents started a worker | the agent drains |
+| `claim/HOST/GPU` | the joining worker that was given a GPU | it is replaced |
+| `workers on GPU` | all who have used a GPU | the end |
+| `power/DOMAIN` | the power that a domain's GPUs claim | it is replaced |
+| `once/TOPIC` | what the first worker to ask decided | the end |
+| `epoch N/GROUP/M/` | a meeting of a `StoreGroup` | the group's next one |
+| `epoch N/save ID/` | the receipts of a checkpoint's writers | all are in |
+| `epoch N/` otherwise | its communicators' addresses, and its ranks' progress | the end |
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Literal
+
+from torch.distributed import DistError, HashStore
+
+from ntp_ext.power.budget import Ledger
+
+Fact = Literal["address", "heartbeat timeout", "identity", "memory", "status", "steps"]
+
+StoreError = DistError  # the store is out of reach
+FOREVER = 20 * 24 * 3600.0  # seconds; about the most that the store can wait
+POLL_SECONDS = 0.01
+
+
+class JobStore:
+    """Holds one connection to a job's part of a store. A call that waits blocks that connection.
+
+    Attributes:
+        backend: The `torch.distributed.Store`, for this package's use.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    @classmethod
+    def in_memory(cls) -> JobStore:
+        """Make the store of a job that has only this process."""
+        store = cls(HashStore())
+        store.backend.set("launched", "1")
+        return store
+
+    def clone(self) -> JobStore:
+        """Open another connection, for another thread."""
+        return JobStore(self.backend.clone())
+
+    def set_timeout(self, seconds: float) -> None:
+        self.backend.set_timeout(timedelta(seconds=seconds))
+
+    def launched(self) -> int:
+        return int(self.backend.get("launched"))
+
+    def new_worker(self) -> int:
+        """Give a joining worker its number."""
+        return self.launched() + int(self.backend.add("joined", 1)) - 1
+
+    def numbered(self) -> set[int]:
+        """List all workers so far, with those that are still starting."""
+        return set(range(self.launched() + self.backend.add("joined", 0)))
+
+    def publish(self, fact: Fact, value: object) -> None:
+        self.backend.set(fact, json.dumps(value))
+
+    def read(self, fact: Fact) -> Any:
+        """Return a fact, or None if it has not been published."""
+        return self.wait_for(fact) if self.backend.check([fact]) else None
+
+    def wait_for(self, fact: Fact) -> Any:
+        return json.loads(self.backend.get(fact))
+
+    def decide(self, topic: str, proposal: str) -> str:
+        """Return the first proposal that any worker has made on `topic`."""
+        return decide_once(self.backend, f"once/{topic}", proposal.encode()).decode()
+
+    def is_first(self, topic: str) -> bool:
+        """Tell whether no worker has asked about `topic` before, so that a job says it once."""
+        proposal = uuid.uuid4().hex
+        return self.decide(topic, proposal) == proposal
+
+    def mark(self) -> str:
+        """Give the job a token that tells it from a later one at the same address."""
+        self.backend.set("token", token := uuid.uuid4().hex)
+        return token
+
+    def has_mark(self, token: str) -> bool:
+        return self._text("token") == token
+
+    def register_gpu(self, gpu: str, worker: int) -> None:
+        self.backend.append(f"workers on {gpu}", f" {worker}")
+
+    def workers_on(self, gpus: Iterable[str]) -> set[int]:
+        return {int(worker) for gpu in gpus for worker in self._text(f"workers on {gpu}").split()}
+
+    def claimant(self, host: str, gpu: int) -> int | None:
+        """Return the last joining worker that was given this GPU."""
+        return int(worker) if (worker := self._text(f"claim/{host}/{gpu}")) else None
+
+    def claim(self, host: str, gpu: int, worker: int, claimant: int | None) -> bool:
+        """Take a GPU over from its `claimant`, unless another worker has just done so."""
+        before = "" if claimant is None else str(claimant)
+        return int(self.backend.compare_set(f"claim/{host}/{gpu}", before, str(worker))) == worker
+
+    def power_claims(self, domain: str) -> Ledger:
+        return Ledger(self.backend, f"power/{domain}")
+
+    def _text(self, key: str) -> str:
+        return self.backend.get(key).decode() if self.backend.check([key]) else ""
+
+
+def decide_once(backend: Any, key: str, value: bytes) -> bytes:
+    """Set `key` unless it is set, and return what it then holds."""
+    winner: bytes = backend.compare_set(key, b"", value)
+    if winner == value:
+        backend.set(key, value)  # without libuv, only this wakes the ranks that wait for it
+    return winner

@@ -1,0 +1,1 @@
+"""Samples from files, global batches from samples, and the position in those."""

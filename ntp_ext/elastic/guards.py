@@ -1,0 +1,108 @@
+"""Checks for mistakes and faults that would otherwise train on, with wrong numbers."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+
+from ntp_ext.comm import Job
+from ntp_ext.errors import JobFailure, Refusal
+from ntp_ext.reshard.checks import differing_copy
+from ntp_ext.state import TrainingState
+from ntp_ext.state.codec import encode
+from ntp_ext.state.models import UNNAMED, stray_modules
+
+
+class Guards:
+    """Watches what a loop does to the training state outside its steps."""
+
+    def __init__(self, state: TrainingState, job: Job, check_every: int | None) -> None:
+        self._state = state
+        self._job = job
+        self._check_every = check_every
+        self._modules = len(job.modules)
+        self._is_first = True
+        self._said: set[str] = set()
+        self._schedule_at: int | None = None
+        self._versions: dict[str, list[int]] = {}
+
+    def before_step(self) -> None:
+        state, job = self._state, self._job
+        if self._is_first and self._has_unknown_schedule():
+            self._warn(
+                "the optimizer has a scheduler that a resume, a rollback or a join would start "
+                "again: pass it as lr_scheduler, or in state={...} if the loop steps it"
+            )
+        if self._schedule_at not in (None, self._last_epoch()):
+            self._warn(
+                "lr_scheduler is stepped twice, by each step and by the loop: "
+                "leave it to the step, or pass it in state={...} instead"
+            )
+        if len(job.modules) > self._modules and stray_modules(state.models, job):
+            self._warn(
+                "a sharded model cannot survive a death if it is made after Elastic or the Trainer"
+            )
+        self._modules = len(job.modules)
+        versions = self._read_versions()
+        for name in (name for name in self._versions if self._versions[name] != versions[name]):
+            # Ranks can be on either side of such a change when they exchange their shards.
+            problem = (
+                "was changed between steps, which a recovery could apply twice: "
+                "change it in a hook from optimizer.register_step_post_hook"
+            )
+            if name != UNNAMED:
+                raise RuntimeError(f"state[{name!r}] {problem}")
+            self._warn(f"a sharded model {problem}")
+
+    def remember(self) -> None:
+        """Note how a step or a recovery has left the state."""
+        self._schedule_at, self._versions = self._last_epoch(), self._read_versions()
+
+    def after_step(self) -> None:
+        """Compare the ranks' copies if that is due. All ranks call this."""
+        state, every = self._state, self._check_every
+        self._is_first = False
+        if state.steps == 1 or (every and state.steps % every == 0):
+            self.compare_objects()
+        # Copies of a weight get the same bits from every sync, so any difference is a fault.
+        if every and state.steps % every == 0 and (name := differing_copy(state.shards, self._job)):
+            raise JobFailure(
+                f"the copies of {name} have drifted apart by step {state.steps}. A GPU may be "
+                "corrupting data, or the program changes weights on some ranks only"
+            )
+
+    def compare_objects(self) -> None:
+        """Refuse objects that differ between ranks, as only one rank's are saved and handed on."""
+        if self._state.objects:
+            digests = {
+                f"state[{name!r}]": hashlib.sha256(
+                    json.dumps(encode(value, name)).encode()
+                ).hexdigest()[:12]
+                for name, value in self._state.objects.snapshot().objects.items()
+            }
+            try:
+                self._job.control.agree("Elastic", digests)
+            except Refusal as refusal:
+                raise Refusal(
+                    f"{refusal}. An object's state dict must be the same on all ranks, "
+                    "and sharded tensors must be in a module"
+                ) from None
+
+    def _has_unknown_schedule(self) -> bool:
+        state = self._state
+        own = state.objects.snapshot().objects.values()
+        is_known = state.lr_scheduler or any("last_epoch" in repr(each) for each in own)
+        return not is_known and hasattr(state.optimizer.step, "_wrapped_by_lr_sched")
+
+    def _last_epoch(self) -> int | None:
+        return getattr(self._state.lr_scheduler, "last_epoch", None)
+
+    def _read_versions(self) -> dict[str, list[int]]:
+        shards = self._state.other_shards
+        return {name: [each.parameter._version for each in shards[name]] for name in shards}
+
+    def _warn(self, text: str) -> None:
+        if self._job.rank == 0 and text not in self._said:
+            self._said.add(text)
+            warnings.warn(text, stacklevel=4)

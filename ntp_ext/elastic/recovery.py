@@ -1,0 +1,377 @@
+"""From an interrupted epoch to the next one that can train. `_try_epoch` has the steps."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ntp_ext.checkpoint import CheckpointManager
+from ntp_ext.comm import Job
+from ntp_ext.control import Event, Status, StoreGroup
+from ntp_ext.control.backlog import Backlog
+from ntp_ext.control.group import Absence
+from ntp_ext.control.quorum import Decision, Quorum, Report, Situation
+from ntp_ext.control.store import FOREVER
+from ntp_ext.elastic.admission import Admission
+from ntp_ext.elastic.memory import MemoryGauge
+from ntp_ext.elastic.settings import Settings
+from ntp_ext.elastic.transaction import Asked, OutOfStep, Phase, Transaction
+from ntp_ext.errors import CommunicationError, JobFailure, Refusal, RolledBack
+from ntp_ext.metrics import Change, StepResult
+from ntp_ext.native.nccl import sticky_error
+from ntp_ext.plan import plan_migration
+from ntp_ext.plan.migration import Migration
+from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.reshard.scheduler import BUCKET_BYTES
+from ntp_ext.state import TrainingState
+from ntp_ext.state.codec import decode, encode
+from ntp_ext.state.migration import describe_loss, migrate
+
+MAX_RETRIES = 4  # more interruptions of one step are likelier a bug or a bad sample than hardware
+
+
+class Outcome(NamedTuple):
+    """Says what a recovery leaves to its caller.
+
+    Attributes:
+        change: What to tell the user of, if anything.
+        stop: If not 0, the job is to save and exit with this status.
+        fault: If not empty, the job is to save and fail for this reason.
+    """
+
+    change: Change | None = None
+    stop: int = 0
+    fault: str = ""
+
+
+class Recovery:
+    """Takes this worker into the job's next epoch, with its share of the training state.
+
+    Attributes:
+        latest: The latest change, or else the start.
+    """
+
+    def __init__(
+        self,
+        state: TrainingState,
+        transaction: Transaction,
+        checkpoints: CheckpointManager | None,
+        job: Job,
+        settings: Settings,
+        identity: Mapping[str, object],
+    ) -> None:
+        self.latest: Change | None = None
+        self._state = state
+        self._transaction = transaction
+        self._checkpoints = checkpoints
+        self._job, self._member = job, job.member
+        self._settings = settings
+        self._admission = Admission(job, identity)
+        self._backlog = Backlog(job.member.log, job.member.epoch.number)
+        self._memory = MemoryGauge(state, job, settings.policy)
+        self._has_newcomers = False  # whose first step is yet to commit
+        self._dropped: dict[int, str] = {}  # the replicas that the user knows to be dropped
+        self._losses: list[str] = []  # what the state lacked, until the user is told
+
+    @property
+    def is_asked(self) -> bool:
+        """Tell whether a drain, a join or a stop waits for the next step's opening."""
+        return self._member.changed_before > self._backlog.answered
+
+    def start(self) -> None:
+        """Begin to train at the current layout, from a checkpoint if there is one."""
+        job, checkpoints = self._job, self._checkpoints
+        reports = job.control.gather("Elastic", self._report("ready").to_json())
+        quorum, placement = Quorum(list(map(Report.from_json, reports))), Placement({}, {})
+        for worker, candidate in quorum.candidates.items():
+            placement.replicas.setdefault(candidate.place.replica_id or 0, []).append(worker)
+        checkpoint = checkpoints.resume() if checkpoints else None
+        self._transaction.plan(placement, quorum.candidates)
+        self._state.reserve([])
+        if checkpoints and not checkpoint and self._settings.policy.on_failure == "restart":
+            checkpoints.save()
+        self.latest = self._describe(quorum, placement, checkpoint)
+        self._backlog.note_peers(placement.workers, is_active=True)
+        self._admission.publish()
+        self._memory.publish()
+        self._publish_status(quorum, Decision(placement), ())
+        self._admission.answer_requests()
+
+    def apply(self) -> None:
+        """Ask for a place, as a worker that joins. `run` then waits for one."""
+        self._admission.apply()
+        self._backlog = Backlog(self._member.log, len(self._member.log.events) - 1)
+
+    def note_step(self) -> None:
+        """Note that a step has committed, which proves this epoch and its newcomers."""
+        self._has_newcomers = False
+        self._member.prove()
+        self._memory.note_step()
+        if self._job.rank == 0:
+            self._member.store.publish("steps", self._state.steps)
+
+    def survives(self, error: Exception) -> bool:
+        """Tell whether `error` came from a change in the job, and if so give up the epoch."""
+        if isinstance(error, OutOfStep) and self._has_newcomers:  # they are taken to be wrong
+            if not self._member.is_proven:
+                self._admission.withdraw(str(error))
+        elif self._is_final(error) or not (isinstance(error, CommunicationError) or self._is_over):
+            return False
+        self._give_up(error)
+        return True
+
+    def run(self, situation: Situation, began: float) -> Outcome:
+        """Try epochs until this worker has a place in one that can train, or the job has ended.
+
+        Args:
+            began: When the interrupted work did, by `time.perf_counter`.
+        """
+        member, fruitless = self._member, 0
+        while True:
+            try:
+                if outcome := self._try_epoch(situation, began):
+                    return outcome
+                fruitless = 0
+                member.await_news()  # as a spare
+            except CommunicationError as error:
+                member.log.refresh()
+                news = member.log.events[member.epoch.number :]
+                self._give_up(error, tell=not news or not member.awaits_quorum)
+                fruitless = 0 if any(e.kind != "regroup" for e in news) else fruitless + 1
+                if fruitless > MAX_RETRIES // 2 and not member.is_proven:
+                    raise  # a newcomer gives up first, in case the fault is its own
+                if fruitless > MAX_RETRIES:
+                    raise JobFailure(f"the workers cannot connect to each other: {error}") from None
+
+    def _try_epoch(self, situation: Situation, began: float) -> Outcome | None:
+        """Recover once, from whatever the survivors hold. Returns None if this is a spare."""
+        member, job = self._member, self._job
+
+        # 1. All live workers say what they hold, and their leader places them.
+        workers = member.next_epoch()
+        self._transaction.halt()
+        self._admission.exit_if_unwanted()
+        quorum = self._form_quorum(workers, situation)
+        everyone = member.group_of(workers, "everyone")
+        decision = self._decide(quorum, everyone)
+        placement = decision.placement
+
+        # 2. The interrupted step is finished if any survivor saw it commit, and undone if not.
+        self._catch_up(quorum, placement, everyone)
+        if quorum.closing:
+            return self._end(quorum)
+        if not placement.replicas:
+            causes = [*member.log.deaths(), *self._newly_dropped(placement)]
+            raise JobFailure("no replica can go on: " + "; ".join(causes))
+
+        # 3. Weights and optimizer state move to their new slots.
+        migration = self._migrate(quorum, placement)
+        everyone.barrier("the new layout")
+        member.move_to(quorum.places(placement)[member.worker])
+        self._backlog.note_peers(placement.workers, member.is_active)
+        if not member.is_active:
+            self._become_spare(quorum, decision, situation)
+            return None
+
+        # 4. The new layout connects, and goes back to a checkpoint if the state was lost.
+        job.take_place(member.group_of(placement.workers, "active"), placement.layout)
+        checkpoint = None if migration else self._roll_back()
+        self._transaction.plan(placement, quorum.candidates)
+        if self._checkpoints and (quorum.at_boundary or not self._state.objects):
+            self._checkpoints.save_if_due()  # the last one may have lost a writer
+        job.control.barrier("the new epoch")
+
+        change = replace(
+            self._describe(quorum, placement, checkpoint),
+            seconds=time.perf_counter() - began,
+            bytes_within=migration.bytes_within if migration else 0,
+            bytes_across=migration.bytes_across if migration else 0,
+        )
+        return self._conclude(quorum, decision, change)
+
+    def _form_quorum(self, workers: list[int], situation: Situation) -> Quorum:
+        member = self._member
+        if situation == "ready" and member.is_active and self._transaction.result:
+            situation = "between"  # its step has committed, and its loop has yet to come round
+        patience = member.timeout if member.is_active else FOREVER  # a step may take any time
+        try:
+            report = self._report(situation).to_json()
+            reports = member.group_of(workers, "quorum").gather("the quorum", report, patience)
+        except Absence as absence:
+            for rank in absence.absent:
+                cause = f"hung: it did not come to a recovery within {member.timeout:g} s"
+                member.log.post(Event("died", workers[rank], cause))
+            raise
+        member.quorum_reached()
+        return Quorum(list(map(Report.from_json, reports)))
+
+    def _report(self, situation: Situation) -> Report:
+        member, state, backlog = self._member, self._state, self._backlog
+        site, epoch, room = member.site, member.epoch.number, self._memory.room()
+        return Report(
+            Candidate(
+                member.worker, socket.gethostname(), member.place, room, site.uuid, site.domain
+            ),
+            *(state.holding, os.getpid(), member.local_rank, situation, state.steps),
+            leaving=backlog.leaving(member.worker, epoch),
+            lost_peer=backlog.lost_peer(epoch),
+            is_proven=member.is_proven,
+            retries=backlog.retries(state.steps, epoch) if member.is_active else 0,
+        )
+
+    def _decide(self, quorum: Quorum, everyone: StoreGroup) -> Decision:
+        own = None
+        if self._member.worker == quorum.leader:
+            launched, stopping = self._job.launched, bool(self._member.log.stop)
+            decision = quorum.decide(
+                launched, self._settings.policy, self._state.bytes_at, stopping
+            )
+            own = decision.to_json()
+        return Decision.from_json(everyone.broadcast(own, [*quorum.reports].index(quorum.leader)))
+
+    def _catch_up(self, quorum: Quorum, placement: Placement, everyone: StoreGroup) -> None:
+        """Bring this worker to the leader's step, and give newcomers all but the big tensors."""
+        state, me, workers = self._state, self._member.worker, [*quorum.reports]
+        if not state.holding or state.steps == quorum.steps:
+            self._transaction.undo()
+        informed = quorum.ready if state.objects else quorum.ahead
+        if not quorum.ahead or len(informed) == len(workers):
+            return
+        own = state.metadata() if me == quorum.leader else None
+        metadata = everyone.broadcast(own, workers.index(quorum.leader))
+        if state.holding and state.steps < quorum.steps:
+            assert state.steps == quorum.steps - 1
+            self._transaction.update(decode(metadata["last"]))
+            self._transaction.undo()  # which now only frees the gradients
+            self._member.prove()
+        if state.holding and quorum.at_boundary:
+            state.foresee(metadata)
+        for replica in placement.replicas.values():
+            if newcomers := [worker for worker in replica if not quorum.reports[worker].holding]:
+                # Dropout on replicated activations needs one random state in a replica.
+                peer = next((each for each in replica if each not in newcomers), quorum.leader)
+                random = everyone.broadcast(encode(state.random, "random"), workers.index(peer))
+                if me in newcomers:
+                    state.adopt(metadata)
+                    state.random = decode(random)
+
+    def _migrate(self, quorum: Quorum, placement: Placement) -> Migration | None:
+        """Move the state, or return None if it has to come from a checkpoint."""
+        state, member, parties = self._state, self._member, quorum.parties(placement)
+        target = parties[member.worker].target
+        if not (target or state.holding):
+            return None
+        entries = state.entries()
+        widths = [state.tensor(entry).element_size() for entry in entries]
+        plan = plan_migration([entry.spec for entry in entries], widths, parties)
+        if plan.lost and quorum.holders:
+            self._losses = [describe_loss(plan, entries)]
+        lost_peer = any(report.lost_peer for report in quorum.reports.values())
+        if plan.lost or (lost_peer and self._settings.policy.on_failure == "restart"):
+            state.discard()
+            return None
+        limit = self._settings.reshard.get("bucket_bytes", BUCKET_BYTES)
+        migrate(state, plan, target, member, self._job.backend, limit)
+        return plan
+
+    def _roll_back(self) -> Path:
+        causes = self._backlog.causes(self._member.epoch.number)
+        causes += self._losses or ["no worker holds the model"]
+        try:
+            checkpoint = self._checkpoints and self._checkpoints.roll_back()
+        except Refusal as refusal:
+            raise JobFailure("; ".join([*causes, str(refusal)])) from None
+        if not checkpoint:
+            raise JobFailure("; ".join([*causes, "there is no checkpoint to go back to"]))
+        self._transaction.result = None
+        return checkpoint
+
+    def _become_spare(self, quorum: Quorum, decision: Decision, situation: Situation) -> None:
+        self._state.discard()
+        self._transaction.result = None
+        self._transaction.pacer.power.stop()
+        self._backlog.settle(quorum, self._member.epoch.number)
+        # Only from within a step can its program skip ahead to a later one.
+        if self._member.worker in decision.leavers or situation != "ready":
+            self._admission.leave()
+
+    def _end(self, quorum: Quorum) -> Outcome:
+        """End the job, as some rank is closing it and there is nothing left to recover for."""
+        if quorum.at_boundary and not self._member.log.stop:
+            raise JobFailure(
+                f"worker {quorum.closing[0]} closed the job while others were in step "
+                f"{quorum.steps + 1}: all ranks must leave their loop at the same step"
+            )
+        self._member.leave("end", "ended the job")
+        if not self._member.is_active:
+            raise SystemExit(0)
+        return Outcome()
+
+    def _conclude(self, quorum: Quorum, decision: Decision, change: Change) -> Outcome:
+        """Note that the epoch has begun, and work out what its caller has to say and do."""
+        log, epoch, placement = self._member.log, self._member.epoch.number, decision.placement
+        is_same = self.latest and self.latest.workers == change.workers and not change.checkpoint
+        causes = [*self._backlog.causes(epoch), *decision.notes, *self._newly_dropped(placement)]
+        self.latest = change = replace(change, causes=(*causes, *self._losses))
+        self._losses, self._dropped = [], placement.dropped
+        self._has_newcomers = not all(quorum.reports[w].is_proven for w in placement.workers)
+        self._backlog.settle(quorum, epoch)
+        self._publish_status(quorum, decision, change.causes)
+        stop, fault = 0, ""
+        if quorum.at_boundary:
+            stop = max([decision.stop, *(e.status for e in log.events[:epoch] if e.kind == "stop")])
+            fault = self._blame(quorum) if quorum.retries > MAX_RETRIES and not stop else ""
+        return Outcome(None if is_same and (stop or not change.causes) else change, stop, fault)
+
+    def _blame(self, quorum: Quorum) -> str:
+        log = self._member.log
+        troubles = [str(event) for event in log.events if event.kind == "regroup" and event.text]
+        causes = "; ".join(log.deaths()[-quorum.retries :] or troubles[-1:])
+        return (
+            f"step {self._state.steps + 1} was interrupted {quorum.retries} times, which looks "
+            f"like a fault of the program or of the batch: {causes}"
+        )
+
+    def _publish_status(self, quorum: Quorum, decision: Decision, causes: Sequence[str]) -> None:
+        job, store = self._job, self._member.store
+        if job.rank == 0:
+            progress = job.epoch.number, self._backlog.answered, str(job.layout), str(job.launched)
+            dropped = _explain(decision.placement.dropped)
+            store.publish("steps", self._state.steps)
+            store.publish("status", Status(*progress, quorum.workers(decision), dropped, causes))
+
+    def _newly_dropped(self, placement: Placement) -> list[str]:
+        return _explain(dict(sorted(placement.dropped.items() - self._dropped.items())))
+
+    def _describe(self, quorum: Quorum, placement: Placement, checkpoint: Path | None) -> Change:
+        workers, state = tuple(placement.workers), self._state
+        pids = tuple(quorum.reports[worker].pid for worker in workers)
+        last = StepResult(**state.last["result"]) if state.last else None
+        return Change(placement.layout, workers, pids, state.steps, last, checkpoint=checkpoint)
+
+    def _give_up(self, error: Exception, tell: bool = True) -> None:
+        cause = str(error).partition("\n")[0] or repr(error)
+        notice = "" if isinstance(error, Asked) else f"gave up its connections ({cause})"
+        self._member.give_up(error, notice if tell else None)
+        if fault := sticky_error():  # the program's own, such as an assert, and beyond mending
+            raise RuntimeError(fault) from error
+
+    @property
+    def _is_over(self) -> bool:
+        """Tell whether any rank has aborted. A GPU's results can then raise any error at all."""
+        member = self._member
+        member.log.refresh()
+        return member.epoch.aborted or member.log.interrupted_before > member.epoch.number
+
+    def _is_final(self, error: Exception) -> bool:
+        is_deliberate = isinstance(error, Refusal | JobFailure | RolledBack)
+        return is_deliberate or self._job.closed or self._transaction.phase is Phase.UPDATING
+
+
+def _explain(dropped: Mapping[int, str]) -> list[str]:
+    return [f"replica {replica_id} is dropped, as {why}" for replica_id, why in dropped.items()]

@@ -1,0 +1,189 @@
+"""One step as a transaction: open it, commit it, and then update the weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ntp_ext.comm import Job
+from ntp_ext.comm.tracing import traced
+from ntp_ext.comm.transfers import download, upload
+from ntp_ext.data.batch import Batch, Position, Window
+from ntp_ext.elastic.attempt import Attempt, Work
+from ntp_ext.elastic.metric_names import MetricNames
+from ntp_ext.elastic.pace import Pacer
+from ntp_ext.elastic.settings import Settings
+from ntp_ext.errors import CommunicationError, Refusal
+from ntp_ext.layers import Dropout, MixtureOfExperts, ParallelAttention
+from ntp_ext.metrics import StepResult
+from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.reshard import ReshardScheduler, SyncResult
+from ntp_ext.reshard.commit import Sums
+from ntp_ext.state import TrainingState
+from ntp_ext.state.training import NON_FINITE
+
+NOISES = (Dropout, "p"), (ParallelAttention, "dropout"), (MixtureOfExperts, "jitter")
+
+Record = dict[str, Any]  # of a committed step: all that a rank needs to make its update
+
+
+class OutOfStep(Refusal):
+    """Ranks brought different batches or learning rates to a step."""
+
+
+class Asked(CommunicationError):
+    """Some rank knows of a request, so all give up the epoch before the step begins."""
+
+
+class Phase(Enum):
+    IDLE = auto()
+    OPEN = auto()  # a recovery can undo the step, or finish it if any rank saw it commit
+    UPDATING = auto()  # nothing can mend an error here
+
+
+class Transaction:
+    """Changes the training state only after the commit, the all-reduce that ends the sync.
+
+    Attributes:
+        result: Of the step in this turn of the loop, once this rank has applied it.
+    """
+
+    def __init__(self, state: TrainingState, job: Job, settings: Settings) -> None:
+        self.phase = Phase.IDLE
+        self.result: StepResult | None = None
+        self.pacer = Pacer(state.model, job, settings)
+        self._state = state
+        self._job = job
+        self._settings = settings
+        self._names = MetricNames(job.member.store)
+        self._scheduler: ReshardScheduler | None = None
+        self._undo: Callable[[], None] = lambda: None
+        modules = list(state.model.modules())
+        self._noises = [(m, rate) for m in modules for kind, rate in NOISES if isinstance(m, kind)]
+
+    def plan(self, placement: Placement, workers: Mapping[int, Candidate]) -> None:
+        """Plan the sync and the batch shares of a new epoch. All its ranks call this."""
+        job, options = self._job, dict(self._settings.reshard)
+        if job.layout != job.launched:
+            options.pop("grouping", None)
+        self._scheduler = ReshardScheduler(self._state.model, job, **options)
+        self.pacer.plan(placement, workers)
+
+    def open(self, window: Window | None, count: Callable[[Batch], Any], asked: bool) -> Attempt:
+        """Agree with all ranks on the step's work, unless any was `asked` to change the job."""
+        assert self._scheduler
+        shares = self.pacer.shares(window)
+        seed = self._agree(window.fingerprint if window else 0, shares, asked)
+        terms = sum(int(count(rows)) for rows in window.rows(0, sum(shares))) if window else 0
+        self.phase, self._undo = Phase.OPEN, self._state.savepoint()
+        self._state.model.zero_grad()
+        split = partial(self.pacer.split, window, shares)
+        return Attempt(Work(window, shares, terms, seed), self._job, self._scheduler, split)
+
+    def commit(self, attempt: Attempt) -> tuple[Record, Sums]:
+        """Complete the sync, and sum all ranks' norms, metrics and times."""
+        scheduler, work = self._scheduler, attempt.work
+        assert scheduler
+        if work.is_empty:
+            return self._record(work, SyncResult(0.0, 0.0), {"loss": 0.0}, "no labelled tokens"), {}
+        scheduler.sync()
+        terms = self._names.terms(attempt.metrics if self._job.shard == 0 else {})
+        totals = scheduler.commit(terms={**terms, **self.pacer.terms(attempt)})
+        if len(totals.unused) == len(scheduler.synced):
+            raise Refusal("elastic.step's function ran no backward pass through the model")
+        skipped = None if math.isfinite(totals.grad_norm) else NON_FINITE
+        attempt.stopwatch.stop()
+        return self._record(work, totals, self._names.read(totals.sums), skipped), totals.sums
+
+    def update(self, record: Record) -> StepResult:
+        """Apply a step that has committed, here or on any other rank."""
+        result, state = StepResult(**record["result"]), self._state
+        self.phase = Phase.UPDATING
+        if result.skipped in (None, NON_FINITE):
+            assert self._scheduler
+            totals = SyncResult(result.loss, result.grad_norm, record["unused"])
+            self._scheduler.accept(totals, self._settings.max_grad_norm)
+        if not result.skipped:
+            with traced("optimizer", state.device):
+                state.optimizer.step()
+            if isinstance(state.lr_scheduler, ReduceLROnPlateau):
+                state.lr_scheduler.step(result.loss)
+            elif state.lr_scheduler:
+                state.lr_scheduler.step()
+        state.commit(record)
+        self.phase, self.result = Phase.IDLE, result
+        return result
+
+    def observe(self, attempt: Attempt, sums: Sums) -> None:
+        """Learn the replicas' speeds from the step. On a GPU, the optimizer runs meanwhile."""
+        if sums and self.result:
+            self.result = replace(self.result, replicas=self.pacer.observe(attempt, sums))
+
+    def halt(self) -> None:
+        """Let go of an aborted epoch, but keep the gradients: the step may yet have committed."""
+        if self._scheduler:
+            self._scheduler.close()
+
+    def undo(self) -> None:
+        """Undo an unfinished step, and free the gradients, which leaves room for a migration."""
+        self.halt()
+        if self.phase is Phase.OPEN:
+            self._undo()
+        self.phase, self._scheduler = Phase.IDLE, None
+        self._state.model.zero_grad()
+        torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache
+
+    def _agree(self, fingerprint: int, shares: tuple[int, ...], asked: bool) -> int | None:
+        """Check that all ranks are about to do the same, and give them one seed for dropout."""
+        digests = [fingerprint, hash(self._rates()) >> 1, hash(shares) >> 1]
+        is_random = any(getattr(module, rate) for module, rate in self._noises)
+        seed = int(torch.randint(1, 2**60, (), device="cpu")) if is_random else 0
+        own = torch.tensor([asked, seed, *digests], device="cpu")
+        bounds = upload(torch.stack([own, -own]), self._job.device)
+        bounds = download(self._job.world.all_reduce(bounds, "max"))
+        self._job.wait()
+        (any_asked, seed, *highest), (_, _, *lowest) = bounds.tolist()
+        if any_asked:
+            raise Asked
+        for name, high, low in zip(("batch", "learning rate"), highest, lowest, strict=False):
+            if high != -low:
+                self._job.confirm(self._job.world)
+                raise OutOfStep(
+                    f"ranks disagree on the {name} in step {self._state.steps + 1}: "
+                    "every rank must pass the same global batch and follow the same schedule"
+                )
+        if highest[-1] != -lowest[-1]:  # hosts may round differently; a new epoch evens that out
+            raise CommunicationError("ranks came to different shares of the batch")
+        return seed or None
+
+    def _record(
+        self, work: Work, totals: SyncResult, metrics: dict[str, float], skipped: str | None
+    ) -> Record:
+        state = self._state
+        loss, balancing = metrics.pop("loss", math.nan), metrics.pop("balancing_loss", None)
+        result = StepResult(
+            *(state.steps + 1, loss, totals.grad_norm, work.terms, work.shares, skipped),
+            *(self._rates()[0], balancing),
+            metrics=metrics,
+        )
+        position = Position.after(state.steps, state.last)
+        if work.window:
+            position = work.window.advance(position, sum(work.shares))
+        else:
+            position = Position(position.batches + 1)
+        return {
+            "result": {name: value for name, value in asdict(result).items() if name != "replicas"},
+            "unused": totals.unused,
+            "batch": position.digest,
+            "position": [position.batches, position.rows],
+        }
+
+    def _rates(self) -> tuple[float, ...]:
+        return tuple(float(group.get("lr", 0)) for group in self._state.optimizer.param_groups)

@@ -1,0 +1,102 @@
+"""Starting on the GPUs that are sound, and telling the job when one no longer is."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ntp_ext.comm import Member, Refusal
+from ntp_ext.control import StoreError
+from ntp_ext.control.membership import Event, MembershipLog
+from ntp_ext.plan import Layout, Place, Policy
+from ntp_ext.plan.domains import Arrival, form_replicas
+from ntp_ext.power.health import UNSEEN, Ailment, Monitor
+from ntp_ext.power.nvml import Host, NvmlError
+from ntp_ext.power.site import find_site, nvml_mode, visible_gpus
+
+
+def count_gpus(device_type: str) -> int:
+    """Count the GPUs that this host's workers would take, without starting CUDA."""
+    if device_type == "cuda":
+        return torch.cuda.device_count()
+    try:
+        return len(visible_gpus(Host.find())) if nvml_mode() == "on" else 0
+    except NvmlError:
+        return 0
+
+
+def inspect_gpu(member: Member, device_type: str) -> None:
+    """Look up this worker's GPU without making a CUDA context, which a sick one may not bear."""
+    uuids = None
+    if device_type == "cuda":
+        torch.cuda.init()  # until then torch has NVML's count, in which lost GPUs are
+        devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        uuids = [f"GPU-{device.uuid}" for device in devices]
+    member.site = site = find_site(member.local_rank, uuids)
+    if site.ailment and member.joiner:
+        advice = "Choose another with --gpu, or another host"
+        raise ValueError(f"this worker cannot join on {site.ailment}. {advice}")
+
+
+def form_layout(member: Member, layout: Layout | None, policy: Policy) -> Layout:
+    """Make `member.control` the workers that are fit, replica by replica. The others exit."""
+    site, everyone = member.site, member.control
+    own = Arrival(member.local_rank, site.uuid, site.domain, site.ailment)
+    arrivals = [Arrival(*fields) for fields in everyone.gather("init", own)]
+    replicas = form_replicas(arrivals, layout, policy)
+    workers = [worker for each in replicas for worker in each]
+    unfit = [each for each in arrivals if each.ailment]
+    if not replicas:
+        raise Refusal(f"no replica has enough sound GPUs; one has {unfit[0].ailment}")
+    if member.worker not in workers:
+        news = f"is left out ({site.ailment or 'the policy drops what is left of its replica'})"
+        logging.getLogger("ntp_ext").warning("worker %d %s", member.worker, news)
+        member.move_to(Place(None))
+        member.post("left", news)
+    if unfit:
+        everyone.barrier("init")  # so that no quorum waits for them
+    if not member.is_active:
+        member.leave("left")
+        raise SystemExit(0)
+    site.left_out = tuple(each.gpu for each in unfit if each.gpu)
+    member.control = member.group_of(workers, "fit")
+    return Layout(tuple(map(len, replicas)))
+
+
+def watch_gpu(member: Member) -> None:
+    """Start the monitor of this worker's GPU, or say why it has none."""
+    site = member.site
+    if gpu := site.gpu:
+        # The monitor's own, as the main thread may be stuck in a call to the store.
+        log = MembershipLog(member.store.clone())
+        log.store.register_gpu(gpu.uuid, member.worker)
+        report = partial(_report, log, member.worker, site.host)
+        neighbours = [each for each in site.host.gpus if each is not gpu]
+        site.monitor = Monitor(gpu, report, neighbours, partial(_warn, log, member.worker))
+        member.on_leaving("monitor", site.monitor.stop)
+    elif site.uses_nvml:
+        _warn(member.log, member.worker, f"no GPU health checks, as {site.obstacle}{UNSEEN}")
+
+
+def _warn(log: MembershipLog, worker: int, text: str) -> None:
+    """Warn for the job's first worker only, as its hosts are mostly alike."""
+    with suppress(StoreError):
+        if log.store.is_first("unwatched GPUs"):
+            logging.getLogger("ntp_ext").warning("worker %d: %s", worker, text)
+
+
+def _report(log: MembershipLog, worker: int, host: Host, ailment: Ailment) -> None:
+    """Drain or exclude `worker`, or exclude all on its host, whose own monitors may be stuck."""
+    news = "lost its GPU" if ailment.fatal else "has a failing GPU"
+    others: set[int] = set()
+    if ailment.whole_host:
+        news = "is on a host that needs a reboot"
+        others = log.store.workers_on(gpu.uuid for gpu in host.gpus) - {worker}
+    event = Event("died" if ailment.fatal else "drain", worker, f"{news} ({ailment.text})")
+    logging.getLogger("ntp_ext").warning("%s", event)
+    for each in [*sorted(others), worker]:  # its own death ends this process
+        log.post(replace(event, worker=each))

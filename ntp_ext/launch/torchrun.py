@@ -1,0 +1,110 @@
+"""Supervising a user's program, under torchrun or as a worker that joins."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from ntp_ext.comm import JobFailure, Refusal
+from ntp_ext.console import relayed_console
+from ntp_ext.control import JobStore, StoreError
+from ntp_ext.control.membership import FAILED, REFUSED
+from ntp_ext.control.rendezvous import Rendezvous
+from ntp_ext.launch.supervisor import Supervisor
+from ntp_ext.launch.worker import WorkerSpec
+
+GRACE_SECONDS = 10  # a program may have logs of its own to close
+RENDEZVOUS_SECONDS = 1800.0
+
+
+def has_launcher() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def become_supervisor() -> NoReturn:
+    """Replace this process with a supervisor, which frees all that the program has loaded."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    root = str(Path(__file__).parents[2])  # the program may have put it on the path itself
+    code = (
+        f"import sys; sys.path.append({root!r}); from {__name__} import supervise_rank; "
+        "sys.exit(supervise_rank(sys.argv[1:]))"
+    )
+    os.execv(sys.executable, [sys.executable, "-P", "-c", code, *sys.orig_argv[1:]])
+
+
+@relayed_console()
+def supervise_rank(arguments: Sequence[str]) -> int:
+    """Run Python with `arguments` in place of this rank, and return the job's exit status."""
+    meeting = Rendezvous(RENDEZVOUS_SECONDS)
+    spec = WorkerSpec(meeting.address, meeting.worker, local_rank())
+    # Whoever serves the store, the program must not try to as well.
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    supervisor = Supervisor(
+        meeting.store,
+        partial(_Program, arguments),
+        has_store=spec.worker == 0,
+        grace=GRACE_SECONDS,
+    )
+    meeting.register_agent()
+    status = _run(supervisor, spec, speaks=spec.local_rank == 0)
+    with suppress(StoreError):
+        if supervisor.is_drained:  # and so its agent goes too
+            meeting.unregister_agent()
+        elif not status and spec.worker == 0 and "TORCHELASTIC_RUN_ID" in os.environ:
+            meeting.release_agents(GRACE_SECONDS)
+    return status
+
+
+def supervise_joiner(store: JobStore, spec: WorkerSpec, arguments: Sequence[str]) -> int:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    supervisor = Supervisor(
+        store, partial(_Program, arguments), has_store=False, grace=GRACE_SECONDS
+    )
+    return _run(supervisor, spec, speaks=True)
+
+
+def _run(supervisor: Supervisor, spec: WorkerSpec, speaks: bool) -> int:
+    try:
+        return supervisor.run([spec])
+    except (JobFailure, Refusal) as error:
+        if speaks:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        return REFUSED if isinstance(error, Refusal) else FAILED
+
+
+class _Program(subprocess.Popen[bytes]):
+    """Runs a worker in a process group of its own.
+
+    torchrun signals a whole group, and a data loader's processes would die before the save. They
+    must not outlive a worker that dies, though.
+    """
+
+    def __init__(self, arguments: Sequence[str], spec: WorkerSpec, pulse: socket.socket) -> None:
+        super().__init__(
+            [sys.executable, *arguments],
+            env=os.environ | spec.environment(pulse.fileno()),
+            pass_fds=[pulse.fileno()],
+            start_new_session=True,
+        )
+
+    def poll(self) -> int | None:
+        if self.returncode is None and super().poll():
+            self.kill()
+        return self.returncode
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)

@@ -1,0 +1,122 @@
+"""A run's `metrics.jsonl`, which has one `step` line for each step whichever writer dies."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import mmap
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from ntp_ext.metrics.results import Change, StepResult
+
+FORMAT = 1
+
+
+class MetricsLog:
+    """Carries on from where the last writer stopped. Each event is one write of strict JSON."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.highest, self.lost = _read_end(path)
+        self._stall = 0.0  # of the changes since the last step, whose own time includes it
+        self._position = 0  # the step that the job is at, by this log
+        self._failing = False
+
+    def layout(self, change: Change) -> None:
+        self._position, layout = change.step, change.layout
+        self.lost += change.seconds
+        self._stall += change.seconds
+        replicas = [layout.ranks(replica) for replica in range(len(layout.degrees))]
+        self._write(
+            "layout",
+            format=FORMAT,
+            tp=layout.degrees,
+            pids=[[change.pids[rank] for rank in ranks] for ranks in replicas],
+            workers=[[change.workers[rank] for rank in ranks] for ranks in replicas],
+            step=change.step,
+            causes=change.causes,
+            seconds=change.seconds,
+            checkpoint=change.checkpoint and change.checkpoint.name,
+            bytes_within=change.bytes_within,
+            bytes_across=change.bytes_across,
+            lost=self.lost,
+        )
+
+    def step(self, result: StepResult, seconds: float | None) -> bool:
+        """Write a step, unless the log has it already. Returns whether it did."""
+        if result.step <= self._position:
+            return False
+        if result.step <= self.highest:
+            self.lost += max((seconds or 0) - self._stall, 0)
+        self._stall, metrics = 0.0, {name: _finite(v) for name, v in result.metrics.items()}
+        self._write(
+            "step" if result.step > self.highest else "redo",
+            step=result.step,
+            loss=_finite(result.loss),
+            grad_norm=_finite(result.grad_norm),
+            lr=result.lr,
+            balancing_loss=_finite(result.balancing_loss),
+            tokens=result.tokens,
+            samples=result.samples,
+            seconds=seconds,
+            skipped=result.skipped,
+            replicas=[
+                {k: round(v, 6) if type(v) is float else v for k, v in asdict(replica).items()}
+                for replica in result.replicas
+            ],
+            lost=self.lost,
+            **({"metrics": metrics} if metrics else {}),
+        )
+        self._position, self.highest = result.step, max(self.highest, result.step)
+        return True
+
+    def evaluation(self, step: int, loss: float) -> None:
+        self._write("eval", step=step, loss=_finite(loss))
+
+    def _write(self, event: str, **fields: object) -> None:
+        """Append a line. A full disk costs lines of the log, and not the run."""
+        line = json.dumps({"event": event, "time": time.time(), **fields}, allow_nan=False) + "\n"
+        try:
+            if self._failing:
+                _read_end(self._path)
+            with self._path.open("a") as file:
+                file.write(line)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logging.getLogger("ntp_ext").warning("cannot write to %s: %s", self._path, error)
+            self._failing = True
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _read_end(path: Path) -> tuple[int, float]:
+    """Give the highest step and the seconds lost so far, and cut off a damaged end.
+
+    A writer that dies leaves half a line, and a host that crashes can leave NUL bytes.
+    """
+    if not path.exists() or not path.stat().st_size:
+        return 0, 0.0
+    highest, lost, end = 0, None, 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        size, stop = len(text), text.rfind(b"\n") + 1
+        while stop and not highest:
+            start = text.rfind(b"\n", 0, stop - 1) + 1
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                event = json.loads(text[start:stop].decode())
+                highest, end = int(event["step"]) if event["event"] == "step" else 0, end or stop
+                lost = event.get("lost") if lost is None else lost
+            stop = start
+    if end < size:
+        os.truncate(path, end)
+        logging.getLogger("ntp_ext").warning(
+            "cut %d damaged bytes off the end of %s", size - end, path
+        )
+    return highest, lost or 0.0

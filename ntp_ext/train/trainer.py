@@ -1,0 +1,228 @@
+"""A training loop over global batches, for a language model or for any summed loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from ntp_ext.checkpoint import Checkpoints
+from ntp_ext.comm import Job
+from ntp_ext.comm.tracing import traced
+from ntp_ext.data.batch import Batch, digest
+from ntp_ext.data.feed import Batches, Feed, check_order
+from ntp_ext.elastic import Attempt, Elastic
+from ntp_ext.errors import Refusal, RolledBack
+from ntp_ext.metrics import Change, Metrics, StepResult
+from ntp_ext.metrics.results import ALREADY_TRAINED
+from ntp_ext.plan import Policy
+from ntp_ext.plan.balance import Balance
+from ntp_ext.power import PowerBoost
+from ntp_ext.train.experts import ExpertTally
+from ntp_ext.train.objective import LossFn, choose_objective, loss_and_metrics
+
+
+class Trainer:
+    """Makes the update that the unsharded model would make on the same global batch.
+
+    The arguments that are not listed here are those of `Elastic`.
+
+    Args:
+        micro_batch: The most samples in one forward pass. By default, a replica's share at launch.
+        compute_dtype: bfloat16 runs forward under autocast. Weights and gradients stay fp32.
+        balance: May also be "elastic", which leaves what a slow replica cannot take for the next
+            step, and needs `run`.
+        loss_fn: `loss_fn(model, samples)` gives the summed loss of some samples, alone or with a
+            mapping of other sums. `count_fn(batch)` gives the number of terms in a batch, which
+            all are divided by. By default both are those of a transformers causal language model.
+
+    Attributes:
+        steps: How far this process is: its next step is `steps + 1`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        job: Job,
+        *,
+        max_grad_norm: float | None = None,
+        micro_batch: int | None = None,
+        lr_scheduler: LRScheduler | None = None,
+        compute_dtype: torch.dtype = torch.float32,
+        state: Mapping[str, Any] | None = None,
+        checkpoints: Checkpoints | None = None,
+        metrics: Metrics | None = None,
+        policy: Policy | None = None,
+        on_change: Callable[[Change], object] | None = None,
+        balance: Balance | None = None,
+        speeds: Sequence[float] | None = None,
+        power: PowerBoost | None = None,
+        check_every: int | None = 100,
+        loss_fn: LossFn | None = None,
+        count_fn: Callable[[Batch], int] | None = None,
+        reshard: Mapping[str, Any] | None = None,
+        assume_elementwise: bool = False,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.job = job
+        self.steps = self._pass_start = 0
+        self._micro_batch, self._compute_dtype = micro_batch, compute_dtype
+        self._experts = ExpertTally(model, job)
+        with job.control.all_or_none("Trainer"):
+            if micro_batch is not None and micro_batch < 1:
+                raise ValueError(f"micro_batch must be positive or None, not {micro_batch}")
+            if compute_dtype not in (torch.float32, torch.bfloat16):
+                raise ValueError(f"compute_dtype must be float32 or bfloat16, not {compute_dtype}")
+            self._loss, self._count = choose_objective(model, loss_fn, count_fn)
+        self._elastic = Elastic(
+            model,
+            optimizer,
+            job,
+            max_grad_norm=max_grad_norm,
+            lr_scheduler=lr_scheduler,
+            state=state,
+            checkpoints=checkpoints,
+            metrics=metrics,
+            policy=policy,
+            on_change=on_change,
+            balance=balance,
+            speeds=speeds,
+            power=power,
+            check_every=check_every,
+            reshard=reshard,
+            assume_elementwise=assume_elementwise,
+            settings={"micro_batch": micro_batch, "compute_dtype": compute_dtype},
+        )
+
+    @property
+    def membership(self) -> Change | None:
+        """Give the latest change, or else the start. A worker that joins has none until it has."""
+        return self._elastic.membership
+
+    @property
+    def non_finite_steps(self) -> int:
+        """Count the steps that were skipped for their gradient since the last update."""
+        return self._elastic.non_finite_steps
+
+    def run(self, batches: Batches) -> Iterator[StepResult]:
+        """Train on all of `batches`, going to wherever a resume, a join or a rollback says.
+
+        Args:
+            batches: One pass of global batches, in an order that repeats. It follows the passes
+                that earlier calls have finished. Or a function that gives all batches from a given
+                index on, which saves reading the earlier ones.
+        """
+        elastic, feed = self._elastic, Feed(batches, self._pass_start)
+        elastic.join()
+        while feed.seek(position := elastic.position):
+            with closing(elastic.loop()) as turns:
+                self.steps = next(turns)
+                if elastic.position != position:  # a rollback, as a checkpoint began
+                    continue
+                if not (window := feed.window(position)):
+                    break
+                result = elastic.step(self._backward, window, count=self._count)
+            self.steps = elastic.steps
+            if result.committed:
+                yield result
+        else:
+            self.steps = feed.end  # the job is past this whole pass
+        self._pass_start = feed.end
+
+    def step(self, batch: Batch) -> StepResult:
+        """Train on a global batch: the same tensors on every rank, with samples first.
+
+        It returns once the step has committed. The n-th call is step n, so after a resume or a
+        join, the calls for steps that the job has done already return at once.
+        """
+        elastic = self._elastic
+        elastic.join()
+        if elastic.position[:2] != (elastic.steps, 0):
+            raise ValueError(
+                "after steps with balance='elastic', steps and batches do not line up: "
+                "loop over trainer.run(batches), which keeps what a step leaves"
+            )
+        with closing(elastic.loop(self.steps + 1)) as turns:
+            for index in turns:
+                if index < self.steps:
+                    self.steps = index
+                    raise RolledBack(index)
+                if (result := elastic.step(self._backward, batch, count=self._count)).committed:
+                    self.steps += 1
+                    return result
+        self.steps += 1
+        if self.steps == elastic.steps:
+            check_order(batch, elastic.position)
+        return StepResult(self.steps, math.nan, math.nan, 0, (), ALREADY_TRAINED)
+
+    def evaluate(self, batches: Iterable[Batch] | Callable[[], Iterable[Batch]]) -> float:
+        """Give the mean loss over the labelled tokens of some global batches. All ranks call this.
+
+        It begins again if a worker dies, so an iterator is read into a list. A function that gives
+        the batches saves that. Training goes on as if this had not been called.
+        """
+        again = list(batches) if isinstance(batches, Iterator) else batches
+        loss = self.job.retry(lambda: self._mean_loss(again() if callable(again) else again))
+        self._elastic.log_evaluation(loss)
+        return loss
+
+    def save(self) -> Path:
+        """Write a checkpoint now, and return it once it is complete. All ranks call this."""
+        return self._elastic.save()
+
+    def _backward(self, attempt: Attempt) -> None:
+        """Run this replica's forward and backward passes."""
+        experts, size = self._experts, self._micro_batch
+        if not self.model.training:
+            self.model.train()
+        with experts.step(attempt):
+            if experts.is_balanced:
+                for batch in islice(attempt.micro_batches(size, sync=False), 1, None):
+                    with torch.no_grad():
+                        self._forward(batch)
+                        experts.look_ahead(batch)
+            for batch in attempt.micro_batches(size):
+                sums = self._forward(batch)
+                means = {name: value / attempt.count for name, value in sums.items()}
+                attempt.record(**means)
+                loss = experts.with_balancing(means["loss"], batch, attempt)
+                with traced("backward", self.job.device):
+                    loss.backward()
+
+    def _forward(self, batch: Batch) -> dict[str, Tensor]:
+        device, autocast = self.job.device, self._compute_dtype != torch.float32
+        self._experts.clear()
+        with traced("forward", device), torch.autocast(device.type, torch.bfloat16, autocast):
+            own = dict(batch) if isinstance(batch, Mapping) else batch  # the loss may edit it
+            return loss_and_metrics(self._loss(self.model, own))
+
+    def _mean_loss(self, batches: Iterable[Batch]) -> float:
+        job, modes = self.job, {module: module.training for module in self.model.modules()}
+        total, tokens, fingerprint = torch.zeros((), dtype=torch.float64, device=job.device), 0, 0
+        try:
+            self.model.eval()
+            gpus = [job.device] * (job.device.type == "cuda")
+            with torch.no_grad(), torch.random.fork_rng(gpus), self._experts.deferred():
+                for batch in batches:
+                    fingerprint = hash((fingerprint, digest(batch)))
+                    tokens += int(self._count(batch))
+                    for piece in self._elastic.split(batch, self._micro_batch):
+                        total += self._forward(piece)["loss"]
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        job.world.all_reduce(total if job.shard == 0 else total.zero_())
+        job.confirm(job.world)
+        job.control.agree("evaluate", {"the batches": fingerprint})
+        if not tokens:
+            raise Refusal("there is no labelled token to evaluate on")
+        return total.item() / tokens

@@ -1,0 +1,170 @@
+"""`ntp-ext`, from the outside."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from command import NTP_EXT, events, run, torchrun
+from small_run import assert_equals_one_process
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ntp_ext.cli.commands.train import train
+from ntp_ext.cli.training import demo
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_training_equals_one_process(flags, tmp_path, device):
+    (tmp_path / "torch.py").write_text("raise SystemExit('imported from the current folder')")
+    command = ["-P", *flags, "--tp", "4,3", "--micro-batch", 2, "--device", device.type]
+    status, output = run(*command, cwd=tmp_path)
+    assert status == 0, output
+    assert_equals_one_process(tmp_path / "out", [4, 3])
+
+
+def test_under_torchrun_each_host_is_a_replica(flags, tmp_path):
+    outcomes = torchrun((2, flags), (1, flags))
+    assert [status for status, _ in outcomes] == [0, 0], outcomes
+    assert_equals_one_process(tmp_path / "out", [2, 1])
+
+
+def test_hosts_that_disagree_each_say_so_once(flags, tmp_path):
+    for status, output in torchrun((2, flags), (1, [*flags, "--lr", 0.2])):
+        assert status != 0
+        assert output.count("ranks disagree on --lr: rank 0 has 0.1, rank 2 has 0.2") == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_demo_learns_and_exports_its_tokenizer(tmp_path):
+    out = tmp_path / "[bold]run :smile:"
+    status, output = run(*NTP_EXT, "train", "--steps", 30, "--out", out)
+    assert status == 0, output
+    assert "tokens/s" in output
+    assert str(out) in output
+    assert events(out, "layout")[0]["tp"] == [4, 3]
+    losses = [step["loss"] for step in events(out, "step")]
+    assert losses[-1] < losses[0] - 2
+    tokens = AutoTokenizer.from_pretrained(out / "model")(
+        "the value of the name", return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(out / "model")
+    assert model(**tokens, labels=tokens["input_ids"]).loss < losses[0] - 2
+
+
+def test_non_finite_steps_are_logged_as_strict_json(flags, tmp_path):
+    status, output = run(*flags, "--tp", "2,1", "--lr", 1e18)
+    assert status == 0, output
+    assert "step 3 skipped: non-finite gradient" in output
+    assert "may be ruined" in output
+    step = events(tmp_path / "out", "step")[2]
+    assert (step["skipped"], step["grad_norm"]) == ("non-finite gradient", None)
+
+
+def test_ranks_refuse_damaged_weights_once(flags, tmp_path):
+    weights = tmp_path / "start/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    status, output = run(*flags, "--tp", "2,1", "--device", "cpu")
+    assert status == 2
+    assert output.startswith("error: cannot load the weights")
+    assert output.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+def other_family(folder):
+    (folder / "start/config.json").write_text('{"model_type": "mamba"}')
+
+
+def not_causal(folder):
+    (folder / "start/config.json").write_text('{"model_type": "llama", "is_causal": false}')
+
+
+def stray_token(folder):
+    with (folder / "data.jsonl").open("a") as file:
+        file.write('{"input_ids": [1, 23]}\n')
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (other_family, "no known sharding for the model family 'mamba'"),
+        (not_causal, "has is_causal off"),
+        (stray_token, "data.jsonl, line 22: token 23 is outside the vocabulary of 23"),
+        (lambda folder: (folder / "data.jsonl").unlink(), "data.jsonl: No such file"),
+        (lambda folder: shutil.rmtree(folder / "start"), "start does not exist"),
+    ],
+)
+def test_bad_files_are_refused_in_one_line(flags, tmp_path, spoil, message):
+    spoil(tmp_path)
+    status, output = run(*flags)
+    assert (status, output.count("\n")) == (2, 1), output
+    assert message in output
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp": "4,x"}, "malformed layout '4,x'"),
+        ({"tp": ""}, "malformed layout ''"),
+        ({"tp": "1000,1000"}, "one host takes at most"),
+        ({"steps": 0}, "--steps"),
+        ({"seq_len": 1}, "--seq-len"),
+        ({"global_batch": 10**12}, "--global-batch"),
+        ({"lr": float("nan")}, "--lr"),
+        ({"optimizer": "adafactor"}, "--optimizer must be adamw or sgd"),
+        ({"dtype": "fp16"}, "--dtype"),
+        ({"device": "tpu"}, "the device must be"),
+        ({"inject_failure": ["x"]}, "takes STEP or STEP:WORKER"),
+        ({"inject_failure": ["251"]}, "the run has no step 251"),
+        ({"inject_failure": ["3:7"]}, "the workers are 0 to 6"),
+        ({"on_failure": "ignore"}, "--on-failure"),
+        ({"heartbeat_timeout": 0}, "--heartbeat-timeout"),
+        ({"keep": 0}, "--keep"),
+        ({"timeout": 1e-300}, "--timeout"),
+        ({"resume": True}, "--resume needs"),
+        ({"out": Path("earlier")}, "already holds a run's metrics.jsonl"),
+        ({"out": Path("earlier/metrics.jsonl/x")}, "not a writable folder"),
+    ],
+    ids=str,
+)
+def test_bad_flags_are_refused_before_any_rank_starts(
+    tmp_path, monkeypatch, capsys, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    Path("earlier").mkdir()
+    Path("earlier/metrics.jsonl").write_text("kept")
+    with pytest.raises(typer.Exit) as stop:
+        train(None, **options)
+    assert stop.value.exit_code == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]
+
+
+def test_doctor_reports_the_build_and_the_machine(device):
+    status, output = run(*NTP_EXT, "doctor")
+    assert status == 0, output
+    assert torch.__version__ in output
+    assert ("CUDA kernels and NCCL" in output) == torch.cuda.is_available()
+
+
+def test_the_example_with_its_own_loop_learns():
+    ((status, output),) = torchrun((3, [EXAMPLES / "own_model.py", "2,1"]))
+    assert status == 0, output
+    losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_fine_tuning_example_saves_a_model(tmp_path):
+    config, tokenizer = demo.config(), demo.tokenizer()
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+    (tmp_path / "text").write_text(demo.text()[:4000])
+    arguments = ["2,1", tmp_path / "start", tmp_path / "text", tmp_path / "end"]
+    ((status, output),) = torchrun((3, [EXAMPLES / "fine_tune.py", *arguments]))
+    assert status == 0, output
+    before, after = (AutoModelForCausalLM.from_pretrained(tmp_path / n) for n in ("start", "end"))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "end")
+    tokens = tokenizer(demo.text()[:200], return_tensors="pt")["input_ids"]
+    assert after(tokens, labels=tokens).loss < before(tokens, labels=tokens).loss

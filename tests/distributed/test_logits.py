@@ -2,6 +2,7 @@
 
 import copy
 import io
+import copy
 import re
 import warnings
 from pathlib import Path
@@ -126,7 +127,7 @@ def from_the_manual(job, name):
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
     names = {"torch": torch, "F": F, "ntp_ext": ntp_ext, "job": job, "batches": RECIPES[name][0]()}
     warnings.filterwarnings("error", ".*whole_logits")
-    exec(code, names := names | {"model": model, "optimizer": optimizer})
+    exec(code, names := names | {"copy": copy, "model": model, "optimizer": optimizer})
     for result in names["trainer"].run(names["batches"]):
         losses.append(result.loss)
         if job.worker == 1:

@@ -26,11 +26,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def preloaded():
     # Importing transformers may touch CUDA, which a process must not do before it forks.
     modules = ["torch", "pytest"]
-    with fork_server(modules if torch.cuda.is_available() else [*modules, "oracle"]):
+    with fork_server(modules if torch.cuda.is_available() else [*modules, "preload"]):
         yield
 
 

@@ -12,9 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryFile
 
 import psutil
+import torch
+from forked import run_forked
 
 NTP_EXT = "-m", "ntp_ext"
 LIMIT = 240
+LOCAL = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Running:
@@ -51,8 +54,7 @@ class Running:
 def start(*arguments, cwd=None, within=()):
     """Python with `arguments`, under the command `within`."""
     mark = uuid.uuid4().hex
-    environment = os.environ | {"NTP_TEST_MARK": mark, "HF_HUB_OFFLINE": "1"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = os.environ | LOCAL | {"NTP_TEST_MARK": mark}
     with TemporaryFile("w+") as output:
         command = [*within, sys.executable, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=cwd)
@@ -67,6 +69,12 @@ def start(*arguments, cwd=None, within=()):
 
 
 def run(*arguments, cwd=None):
+    """Python with `arguments`. Plain `-m ntp_ext` is forked, where no driver stands in the way."""
+    has_driver = torch.cuda.is_available() or "NTP_TEST_NVML" in os.environ
+    if arguments[:2] == NTP_EXT and not has_driver:
+        status, output, left = run_forked(arguments[2:], os.environ | LOCAL, cwd, LIMIT)
+        assert not left, f"processes outlived the command:\n{output}"
+        return status, output
     with start(*arguments, cwd=cwd) as running:
         return running.finish()
 

@@ -139,7 +139,7 @@ class CheckpointManager:
             if problem := next(filter(None, control.gather("resume", problem)), ""):
                 damaged[path] = problem
                 continue
-            self._state.holding = Holding.of(self._job.slot)
+            self._state.tensors.holding = Holding.of(self._job.slot)
             if control.rank == 0:
                 _set_aside(damaged, path)
             return path
@@ -169,16 +169,16 @@ class CheckpointManager:
         if difference := first_difference(saved | content["identity"], own | state.identity()):
             raise ValueError(f"the checkpoint {checkpoint.path} is of another run: {difference}")
         keep = self._left_as_made(checkpoint) if is_fresh else set()
-        for owner in state.other_shards.keys() - keep:
-            for name, _, spec in state.other_shards[owner]:
+        for owner in state.tensors.other_shards.keys() - keep:
+            for name, _, spec in state.tensors.other_shards[owner]:
                 if checkpoint.tensors.get(name, {}).get("shape") != list(spec.shape):
                     raise ValueError(f"{checkpoint.path} has no {name} of shape {spec.plain_shape}")
         state.adopt(content["ledger"], keep)
-        for entry in (entry for entry in state.entries() if entry.owner not in keep):
+        for entry in (entry for entry in state.tensors.entries() if entry.owner not in keep):
             if checkpoint.tensors[entry.key]["transposed"] != entry.spec.transposed:
                 raise ValueError(f"{checkpoint.path} has {entry.name} from another kind of layer")
             wanted = entry.spec.intervals(*job.slot)
-            checkpoint.read(entry.key, wanted, state.recut(entry, job.slot))
+            checkpoint.read(entry.key, wanted, state.tensors.recut(entry, job.slot))
         # At another layout, ranks that had one random state within a replica still do.
         replica = content["random"][job.replica % len(content["random"])]
         state.random = {
@@ -190,7 +190,7 @@ class CheckpointManager:
         """Name what a resume leaves as the program has made it, and warn of names that differ."""
         metadata, state = checkpoint.content["ledger"], self._state
         saved = {*metadata.get("models", ()), *metadata.get("objects", ())} - {UNNAMED}
-        own = {*state.other_shards, *state.objects.objects}
+        own = {*state.tensors.other_shards, *state.objects.objects}
         for name in sorted(saved ^ (own - {UNNAMED})) if self._job.rank == 0 else ():
             message = "state[%r] is not restored, as only one of the program and %s has it"
             logging.getLogger("ntp_ext").warning(message, name, checkpoint.path)

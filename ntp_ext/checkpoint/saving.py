@@ -35,7 +35,8 @@ from ntp_ext.control import MembershipLog, StoreError
 from ntp_ext.models.export import describe
 from ntp_ext.plan.intervals import cover, offers_of
 from ntp_ext.state.codec import dtype_name
-from ntp_ext.state.training import Entry, TrainingState
+from ntp_ext.state.tensors import Entry
+from ntp_ext.state.training import TrainingState
 
 ALIGNMENT = 16  # bytes, enough for any type
 
@@ -99,7 +100,7 @@ class Saving:
         self._draft = folder / f".{self.path.name}.{attempt}"
         self._file = f"rank-{job.rank:05d}.safetensors"
         self._place = [job.replica, job.shard]
-        entries = state.entries()
+        entries = state.tensors.entries()
         own = {
             (entry.key, start): piece for entry, start, piece in _own_pieces(state, entries, job)
         }
@@ -187,7 +188,7 @@ def _own_pieces(
     for entry in entries[job.replica :: len(job.layout.degrees)]:
         held = [entry.spec.intervals(job.degree, shard) for shard in range(job.shard + 1)]
         offers = (offer for shard, own in enumerate(held) for offer in offers_of(shard, own))
-        flat = state.tensor(entry).view(-1)
+        flat = state.tensors.tensor(entry).view(-1)
         for shard, start, offset, numel in cover([range(entry.spec.numel)], offers)[0]:
             if shard == job.shard:
                 yield entry, start, flat[offset : offset + numel]
@@ -199,7 +200,7 @@ def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, 
         entry.key: {
             "shape": entry.spec.shape,
             "transposed": entry.spec.transposed,
-            "dtype": dtype_name(state.tensor(entry).dtype),
+            "dtype": dtype_name(state.tensors.tensor(entry).dtype),
             "weight": entry.moment is None and entry.owner is None,
             "pieces": [],
         }

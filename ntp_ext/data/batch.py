@@ -42,7 +42,7 @@ class Position(NamedTuple):
     """Says how far training is in the data: whole `batches`, and `rows` of the next.
 
     Attributes:
-        digest: That of the batch with the last sample that was trained on.
+        digest: That of the batch with the last sample that was trained on, if it is known.
     """
 
     batches: int

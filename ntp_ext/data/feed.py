@@ -77,7 +77,7 @@ class Feed:
 
 def check_order(batch: Batch, position: Position) -> None:
     """Refuse unless `batch` is the last one that the job trained on."""
-    if digest(batch) != position.digest:
+    if position.digest not in (None, digest(batch)):
         raise Refusal(
             f"batch {position.last_batch + 1} is not the one that the job trained on in that step. "
             "Pass the same batches in the same order from step 1 on, or give trainer.run a function"

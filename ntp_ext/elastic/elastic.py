@@ -132,19 +132,21 @@ class Elastic:
         )
         self._transaction = Transaction(self._state, job, own)
         self._guards = Guards(self._state, job, check_every)
-        identity = self._state.identity() | self._state.sharding() | config_of(describe(model))
+        identity = (
+            self._state.identity() | self._state.tensors.sharding() | config_of(describe(model))
+        )
         self._recovery = Recovery(
             self._state, self._transaction, self._checkpoints, job, own, identity | shared
         )
         if self._recorder:
             job.member.on_leaving("metrics", self._recorder.close)
         self._on_change = on_change or self._log_change
-        self._has_begun = self._may_step = False
+        self._has_begun = self._may_step = self._owes_save = False
         self._turn_began = 0.0
         if job.handler:
             job.handler.flush()
         self._guards.compare_objects()
-        self._recovery.start() if job.member.is_active else self._state.discard()
+        self._recovery.start() if job.member.is_active else self._state.tensors.discard()
         job.handler = RecoveryHandler(self._persist, self._flush)
 
     @property
@@ -155,7 +157,9 @@ class Elastic:
     @property
     def position(self) -> Position:
         """Say how far those steps have got in the data."""
-        return Position.after(self._state.steps, self._state.last)
+        position = Position.after(self._state.steps, self._state.last)
+        # A newcomer must not fail on its data, as it holds shards. The job will send it away.
+        return position if self._member.is_proven else position._replace(digest=None)
 
     @property
     def membership(self) -> Change | None:
@@ -184,19 +188,21 @@ class Elastic:
         if self._transaction.phase is not Phase.IDLE:
             raise RuntimeError("an earlier step failed midway, and ranks cannot resume it together")
         self.join()
-        with self._state.optimizer.register_step_pre_hook(self._refuse_own_update):
-            while True:
-                self._turn_began = time.perf_counter()
-                self._save_if_owed()
-                if stop is None or self.steps <= stop:
-                    self._state.apply_random()
-                if stop is not None and self.steps >= stop:
-                    return
+        hook = self._state.optimizer.register_step_pre_hook(self._refuse_own_update)
+        try:
+            while stop is None or self.steps < stop:
+                self._turn_began, self._may_step = time.perf_counter(), True
+                self._state.apply_random()
                 self._state.objects.reach_top()
-                self._transaction.result, self._may_step = None, True
+                self._guards.at_top()
                 yield self.steps
                 if self._may_step and not self._state.adopted:
                     raise RuntimeError("each turn of elastic.loop must call elastic.step, or break")
+            if self.steps == stop:
+                self._state.apply_random()
+        finally:
+            self._may_step = False
+            hook.remove()
 
     def step(
         self,
@@ -216,25 +222,21 @@ class Elastic:
             count: Gives the number of terms of the loss in a batch, by default its samples. A
                 step with none is skipped.
         """
+        first = self.steps
         window = self._begin_step(batch)
-        state, transaction, first = self._state, self._transaction, self.steps
-        random = random_state(state.device)
-        while self.steps == first and not state.adopted:
+        random = random_state(self._job.device)
+        while self.steps == first and not self._state.adopted:
             began = time.perf_counter()
             try:
-                attempt = transaction.open(window, count, self._is_asked())
-                attempt.run(backward)
-                record, sums = transaction.commit(attempt)
-                transaction.update(record)
-                transaction.observe(attempt, sums)
-                self._after_commit()
+                self._try_step(backward, window, count)
                 break
             except Exception as error:
                 if not self._recovery.survives(error):
                     raise
+            # This undoes the step or finishes it, or else brings the state of another step.
             self._recover("ready", began)
             if self.steps == first:
-                set_random_state(random, state.device)
+                set_random_state(random, self._job.device)
         return self._end_step(first)
 
     def split(self, batch: Batch, size: int | None = None) -> list[Batch]:
@@ -248,7 +250,9 @@ class Elastic:
             raise ValueError("there is nowhere to save: give Elastic or the Trainer checkpoints")
         if self._transaction.phase is not Phase.IDLE:
             raise RuntimeError("elastic.save cannot be called within a step, or after a failed one")
-        self._state.objects.take()
+        if not self._may_step:  # or else the top of the loop has just done so
+            self._state.objects.take()
+            self._guards.note_save()
         return self._job.retry(self._checkpoints.save)
 
     def log_evaluation(self, loss: float) -> None:
@@ -268,16 +272,26 @@ class Elastic:
         window = batch if batch is None or isinstance(batch, Window) else Window.of(batch)
         self._guards.before_step()
         self._may_step = False
+        self._save_if_owed()
+        self._transaction.result = None
         return window
 
-    def _is_asked(self) -> bool:
-        """Enter the step, and tell whether a drain, a join or a stop must come before it."""
+    def _try_step(
+        self,
+        backward: Callable[[Attempt], object],
+        window: Window | None,
+        count: Callable[[Batch], Any],
+    ) -> None:
+        transaction = self._transaction
         self._member.step_in_flight = self.steps + 1
         if self._member.is_deserted:
             raise Asked
-        return self._recovery.is_asked
+        attempt = transaction.open(window, count, self._recovery.is_asked)
+        attempt.run(backward)
+        record, sums = transaction.commit(attempt)
+        transaction.update(record)
+        transaction.observe(attempt, sums)
 
-    def _after_commit(self) -> None:
         self._member.step_in_flight = 0
         self._recovery.note_step()
         self._guards.after_step()  # before a checkpoint could take a fault in
@@ -292,6 +306,8 @@ class Elastic:
         if not (result := self._transaction.result):
             cause = ALREADY_TRAINED if self.steps > first else ROLLED_BACK
             return StepResult(first + 1, math.nan, math.nan, 0, (), cause)
+        is_due = self._checkpoints and self._checkpoints.is_due
+        self._owes_save = bool(is_due and self._state.objects)
         if self._recorder:
             self._recorder.step(result, time.perf_counter() - self._turn_began)
         return result
@@ -300,6 +316,7 @@ class Elastic:
         with traced("recovery", self._job.device):
             outcome = self._recovery.run(situation, began)
         self._guards.remember()
+        self._owes_save &= not self._state.adopted
         if outcome.change:
             if self._recorder:
                 self._recorder.layout(outcome.change)
@@ -330,14 +347,13 @@ class Elastic:
 
     def _save_if_owed(self) -> None:
         """Start a checkpoint that has waited for the loop to bring its objects up to date."""
-        state, checkpoints = self._state, self._checkpoints
-        if state.objects and self._transaction.result and checkpoints and checkpoints.is_due:
-            state.objects.take()
+        if self._owes_save and self._checkpoints:
+            self._owes_save = False
             with suppress(RolledBack):
-                self._job.retry(checkpoints.save_if_due)
-            self._transaction.result = None
+                self._job.retry(self._checkpoints.save_if_due)
 
     def _flush(self) -> None:
+        self._state.objects.take()
         self._save_if_owed()
         if self._checkpoints:
             self._checkpoints.flush()
@@ -349,6 +365,8 @@ class Elastic:
         try:
             if self._checkpoints:
                 saved = f"step {self.steps} is saved in {self._persist(self._checkpoints.save)}"
+        except RolledBack:
+            saved = f"a death during the save leaves the checkpoint of step {self.steps}"
         except Refusal as refusal:
             raise JobFailure(f"the job stops, and {refusal}") from None
         if outcome.fault:

@@ -8,10 +8,11 @@ import warnings
 
 from ntp_ext.comm import Job
 from ntp_ext.errors import JobFailure, Refusal
-from ntp_ext.reshard.checks import differing_copy
+from ntp_ext.reshard.checks import bit_sum, differing_copy
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import encode
 from ntp_ext.state.models import UNNAMED, stray_modules
+from ntp_ext.state.objects import Snapshot
 
 
 class Guards:
@@ -22,14 +23,23 @@ class Guards:
         self._job = job
         self._check_every = check_every
         self._modules = len(job.modules)
-        self._is_first = True
+        self._steps = 0  # that this process has begun
+        self._saved: Snapshot | None = None
         self._said: set[str] = set()
         self._schedule_at: int | None = None
         self._versions: dict[str, list[int]] = {}
 
+    def note_save(self) -> None:
+        self._saved = self._state.objects.at_top
+
+    def at_top(self) -> None:
+        saved, self._saved = self._saved, None
+        for name in self._state.objects.differing(saved) if saved else ():
+            self._warn(f"state[{name!r}] changed after save(), so that checkpoint is behind it")
+
     def before_step(self) -> None:
         state, job = self._state, self._job
-        if self._is_first and self._has_unknown_schedule():
+        if not self._steps and self._has_unknown_schedule():
             self._warn(
                 "the optimizer has a scheduler that a resume, a rollback or a join would start "
                 "again: pass it as lr_scheduler, or in state={...} if the loop steps it"
@@ -54,19 +64,24 @@ class Guards:
             if name != UNNAMED:
                 raise RuntimeError(f"state[{name!r}] {problem}")
             self._warn(f"a sharded model {problem}")
+        self._steps += 1
 
     def remember(self) -> None:
         """Note how a step or a recovery has left the state."""
+        self._saved = None if self._state.adopted else self._saved
         self._schedule_at, self._versions = self._last_epoch(), self._read_versions()
 
     def after_step(self) -> None:
         """Compare the ranks' copies if that is due. All ranks call this."""
         state, every = self._state, self._check_every
-        self._is_first = False
         if state.steps == 1 or (every and state.steps % every == 0):
             self.compare_objects()
         # Copies of a weight get the same bits from every sync, so any difference is a fault.
-        if every and state.steps % every == 0 and (name := differing_copy(state.shards, self._job)):
+        if (
+            every
+            and state.steps % every == 0
+            and (name := differing_copy(state.tensors.shards, self._job))
+        ):
             raise JobFailure(
                 f"the copies of {name} have drifted apart by step {state.steps}. A GPU may be "
                 "corrupting data, or the program changes weights on some ranks only"
@@ -99,8 +114,14 @@ class Guards:
         return getattr(self._state.lr_scheduler, "last_epoch", None)
 
     def _read_versions(self) -> dict[str, list[int]]:
-        shards = self._state.other_shards
-        return {name: [each.parameter._version for each in shards[name]] for name in shards}
+        """Tell each other model's weights apart, at first by value, as `.data` has no version."""
+        return {
+            name: [
+                int(bit_sum(each.parameter)) if self._steps == 1 else each.parameter._version
+                for each in shards
+            ]
+            for name, shards in self._state.tensors.other_shards.items()
+        }
 
     def _warn(self, text: str) -> None:
         if self._job.rank == 0 and text not in self._said:

@@ -7,7 +7,7 @@ import torch
 from ntp_ext.comm import Job
 from ntp_ext.plan import Policy, Slot
 from ntp_ext.plan.migration import Holding
-from ntp_ext.state import TrainingState
+from ntp_ext.state.tensors import ShardedTensors
 
 MARGIN = 1.25  # on what is outside torch, as an uneven layout connects more peers
 
@@ -18,8 +18,8 @@ class MemoryGauge:
     In a recovery that memory reads as free, as the communicators are aborted and the step is over.
     """
 
-    def __init__(self, state: TrainingState, job: Job, policy: Policy) -> None:
-        self._state = state
+    def __init__(self, tensors: ShardedTensors, job: Job, policy: Policy) -> None:
+        self._tensors = tensors
         self._job = job
         self._policy = policy
         self._is_measured = job.device.type == "cuda" and not policy.memory_limit
@@ -50,24 +50,24 @@ class MemoryGauge:
         if self._last_trained != self._job.epoch.number:
             self._last_trained = self._job.epoch.number
             self.publish()
-        if not self._state.is_reserved:  # only now is it known what a step leaves free
-            self._state.reserve(self._foreseen_slots())
+        if not self._tensors.is_reserved:  # only now is it known what a step leaves free
+            self._tensors.reserve(self._foreseen_slots())
 
     def _foreseen_slots(self) -> list[Slot]:
         """List this rank's slot, and those that it would take if its replica lost a rank."""
         job, room = self._job, self.room()
         smaller, launched = job.degree - 1, job.launched.degrees
         could_go_on = len(launched) > 1 and smaller >= self._policy.least_degree(max(launched))
-        if not could_go_on or (room is not None and self._state.bytes_at(smaller) > room):
+        if not could_go_on or (room is not None and self._tensors.bytes_at(smaller) > room):
             return [job.slot]
         shards = {job.shard - 1, job.shard} & set(range(smaller))
         return [job.slot, *(Slot(smaller, shard) for shard in shards)]
 
     def _measure(self) -> None:
-        state, device, slot = self._state, self._job.device, self._job.member.place.slot
+        tensors, device, slot = self._tensors, self._job.device, self._job.member.place.slot
         free, total = torch.cuda.mem_get_info(device)
         self._outside = max(self._outside, total - free - torch.cuda.memory_reserved(device))
-        if slot and state.holding == Holding.of(slot):
+        if slot and tensors.holding == Holding.of(slot):
             # A smaller replica takes fewer samples, so a rank's activations stay about the same.
-            held = state.bytes_at(slot.degree) + state.headroom_bytes
+            held = tensors.bytes_at(slot.degree) + tensors.headroom_bytes
             self._activations = max(torch.cuda.max_memory_allocated(device) - held, 0)

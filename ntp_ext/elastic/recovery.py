@@ -73,7 +73,7 @@ class Recovery:
         self._settings = settings
         self._admission = Admission(job, identity)
         self._backlog = Backlog(job.member.log, job.member.epoch.number)
-        self._memory = MemoryGauge(state, job, settings.policy)
+        self._memory = MemoryGauge(state.tensors, job, settings.policy)
         self._has_newcomers = False  # whose first step is yet to commit
         self._dropped: dict[int, str] = {}  # the replicas that the user knows to be dropped
         self._losses: list[str] = []  # what the state lacked, until the user is told
@@ -92,7 +92,7 @@ class Recovery:
             placement.replicas.setdefault(candidate.place.replica_id or 0, []).append(worker)
         checkpoint = checkpoints.resume() if checkpoints else None
         self._transaction.plan(placement, quorum.candidates)
-        self._state.reserve([])
+        self._state.tensors.reserve([])
         if checkpoints and not checkpoint and self._settings.policy.on_failure == "restart":
             checkpoints.save()
         self.latest = self._describe(quorum, placement, checkpoint)
@@ -217,7 +217,7 @@ class Recovery:
             Candidate(
                 member.worker, socket.gethostname(), member.place, room, site.uuid, site.domain
             ),
-            *(state.holding, os.getpid(), member.local_rank, situation, state.steps),
+            *(state.tensors.holding, os.getpid(), member.local_rank, situation, state.steps),
             leaving=backlog.leaving(member.worker, epoch),
             lost_peer=backlog.lost_peer(epoch),
             is_proven=member.is_proven,
@@ -229,7 +229,7 @@ class Recovery:
         if self._member.worker == quorum.leader:
             launched, stopping = self._job.launched, bool(self._member.log.stop)
             decision = quorum.decide(
-                launched, self._settings.policy, self._state.bytes_at, stopping
+                launched, self._settings.policy, self._state.tensors.bytes_at, stopping
             )
             own = decision.to_json()
         return Decision.from_json(everyone.broadcast(own, [*quorum.reports].index(quorum.leader)))
@@ -237,19 +237,19 @@ class Recovery:
     def _catch_up(self, quorum: Quorum, placement: Placement, everyone: StoreGroup) -> None:
         """Bring this worker to the leader's step, and give newcomers all but the big tensors."""
         state, me, workers = self._state, self._member.worker, [*quorum.reports]
-        if not state.holding or state.steps == quorum.steps:
+        if not state.tensors.holding or state.steps == quorum.steps:
             self._transaction.undo()
         informed = quorum.ready if state.objects else quorum.ahead
         if not quorum.ahead or len(informed) == len(workers):
             return
         own = state.metadata() if me == quorum.leader else None
         metadata = everyone.broadcast(own, workers.index(quorum.leader))
-        if state.holding and state.steps < quorum.steps:
+        if state.tensors.holding and state.steps < quorum.steps:
             assert state.steps == quorum.steps - 1
             self._transaction.update(decode(metadata["last"]))
             self._transaction.undo()  # which now only frees the gradients
             self._member.prove()
-        if state.holding and quorum.at_boundary:
+        if state.tensors.holding and quorum.at_boundary:
             state.foresee(metadata)
         for replica in placement.replicas.values():
             if newcomers := [worker for worker in replica if not quorum.reports[worker].holding]:
@@ -262,21 +262,21 @@ class Recovery:
 
     def _migrate(self, quorum: Quorum, placement: Placement) -> Migration | None:
         """Move the state, or return None if it has to come from a checkpoint."""
-        state, member, parties = self._state, self._member, quorum.parties(placement)
+        tensors, member, parties = self._state.tensors, self._member, quorum.parties(placement)
         target = parties[member.worker].target
-        if not (target or state.holding):
+        if not (target or tensors.holding):
             return None
-        entries = state.entries()
-        widths = [state.tensor(entry).element_size() for entry in entries]
+        entries = tensors.entries()
+        widths = [tensors.tensor(entry).element_size() for entry in entries]
         plan = plan_migration([entry.spec for entry in entries], widths, parties)
         if plan.lost and quorum.holders:
             self._losses = [describe_loss(plan, entries)]
         lost_peer = any(report.lost_peer for report in quorum.reports.values())
         if plan.lost or (lost_peer and self._settings.policy.on_failure == "restart"):
-            state.discard()
+            tensors.discard()
             return None
         limit = self._settings.reshard.get("bucket_bytes", BUCKET_BYTES)
-        migrate(state, plan, target, member, self._job.backend, limit)
+        migrate(tensors, plan, target, member, self._job.backend, limit)
         return plan
 
     def _roll_back(self) -> Path:
@@ -292,7 +292,7 @@ class Recovery:
         return checkpoint
 
     def _become_spare(self, quorum: Quorum, decision: Decision, situation: Situation) -> None:
-        self._state.discard()
+        self._state.tensors.discard()
         self._transaction.result = None
         self._transaction.pacer.power.stop()
         self._backlog.settle(quorum, self._member.epoch.number)

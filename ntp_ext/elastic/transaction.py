@@ -52,7 +52,7 @@ class Transaction:
     """Changes the training state only after the commit, the all-reduce that ends the sync.
 
     Attributes:
-        result: Of the step in this turn of the loop, once this rank has applied it.
+        result: Of the latest step, once this rank has applied it, and until the next begins.
     """
 
     def __init__(self, state: TrainingState, job: Job, settings: Settings) -> None:
@@ -100,7 +100,10 @@ class Transaction:
             raise Refusal("elastic.step's function ran no backward pass through the model")
         skipped = None if math.isfinite(totals.grad_norm) else NON_FINITE
         attempt.stopwatch.stop()
-        return self._record(work, totals, self._names.read(totals.sums), skipped), totals.sums
+        metrics = self._names.read(totals.sums)
+        if isinstance(self._state.lr_scheduler, ReduceLROnPlateau) and "loss" not in metrics:
+            raise Refusal("ReduceLROnPlateau needs the step's loss: call attempt.record(loss=...)")
+        return self._record(work, totals, metrics, skipped), totals.sums
 
     def update(self, record: Record) -> StepResult:
         """Apply a step that has committed, here or on any other rank."""

@@ -57,22 +57,22 @@ def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
     """Sums of bit patterns, and whether each is one term of a sum over the replica."""
     _, parameter, spec = shard
     if not spec.axes:
-        yield _bit_sum(parameter), False
+        yield bit_sum(parameter), False
         return
     parts = parameter.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
     for part, axis in zip(parts, spec.axes, strict=True):
         if axis.readers == 1:
-            yield _bit_sum(part), True
+            yield bit_sum(part), True
             continue
         span = axis.spans(job.degree)[job.shard]
         for row in range(0, axis.size, axis.block):
             if row in span:
-                yield _bit_sum(part.narrow(0, row - span.start, axis.block)), False
+                yield bit_sum(part.narrow(0, row - span.start, axis.block)), False
             else:
                 yield torch.full((), ABSTAIN, device=job.device), False
 
 
-def _bit_sum(tensor: Tensor) -> Tensor:
+def bit_sum(tensor: Tensor) -> Tensor:
     flat = tensor.detach().reshape(-1)
     words = flat.view(torch.int16 if flat.element_size() > 1 else torch.int8) if len(flat) else flat
     # In pieces, since the sum makes a 64-bit copy of its input.

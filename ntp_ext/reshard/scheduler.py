@@ -212,6 +212,7 @@ class ReshardScheduler:
             while self._hooks:
                 self._hooks.pop().remove()
             del vars(self._model)["_reshard_scheduler"]
+            self.on_sync = None
             self._pacer.stop()
             self._executor.close()
 

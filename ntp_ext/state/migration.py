@@ -8,7 +8,7 @@ from torch import Tensor
 from ntp_ext.comm import Backend, Member
 from ntp_ext.plan import Slot
 from ntp_ext.plan.migration import Holding, Migration
-from ntp_ext.state.training import Entry, TrainingState
+from ntp_ext.state.tensors import Entry, ShardedTensors
 
 NAMED_GAPS = 3
 
@@ -20,7 +20,7 @@ def describe_loss(plan: Migration, entries: list[Entry]) -> str:
 
 
 def migrate(
-    state: TrainingState,
+    tensors: ShardedTensors,
     plan: Migration,
     target: Slot | None,
     member: Member,
@@ -29,26 +29,26 @@ def migrate(
 ) -> None:
     """Move the state bucket by bucket: receive into scratch, agree, and only then repack.
 
-    Either all movers repack a bucket or none does, so `state.holding` is always true, and no
+    Either all movers repack a bucket or none does, so `tensors.holding` is always true, and no
     element is given up before its next holder has it.
     """
     me, workers = member.worker, plan.participants
     if me not in workers:
-        state.holding = Holding.of(target) if target else state.holding
+        tensors.holding = Holding.of(target) if target else tensors.holding
         return
     control, rank_of = (
         member.group_of(workers, "migration"),
         {w: rank for rank, w in enumerate(workers)},
     )
     group = member.epoch.connect(control.part(range(len(workers))), backend)
-    entries, moves = state.entries(), me in plan.movers
-    widths = [state.tensor(entry).element_size() for entry in entries]
+    entries, moves = tensors.entries(), me in plan.movers
+    widths = [tensors.tensor(entry).element_size() for entry in entries]
 
     def run(bucket: range) -> None:
         sends, receives = [], []
         arrivals: dict[int, list[tuple[int, Tensor]]] = {index: [] for index in bucket}
         for index in bucket:
-            held = state.tensor(entries[index]).view(-1)
+            held = tensors.tensor(entries[index]).view(-1)
             for receiver, share in plan.fetches[index].items():
                 for source, to, offset, numel in share:
                     if source == me != receiver:
@@ -64,14 +64,14 @@ def migrate(
             for index in bucket:
                 if me in plan.fetches[index]:
                     kept = [fetch[1:] for fetch in plan.fetches[index][me] if fetch.source == me]
-                    flat = state.recut(entries[index], target, kept)
+                    flat = tensors.recut(entries[index], target, kept)
                     for to, piece in arrivals[index]:
                         flat[to : to + len(piece)] = piece
-            state.holding = state.holding.moved(target, bucket.stop)
+            tensors.holding = tensors.holding.moved(target, bucket.stop)
 
     for bucket in plan.buckets(widths, bucket_bytes):
         run(bucket)
     if target:
-        state.holding = Holding.of(target)
+        tensors.holding = Holding.of(target)
     member.epoch.disconnect([group], control, "the end of a migration")
     torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache

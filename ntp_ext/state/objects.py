@@ -54,14 +54,13 @@ class LoopObjects:
     def restore(self, snapshot: Snapshot) -> None:
         """Load a snapshot into the objects that differ from it, and leave the others alone."""
         objects, groups = deepcopy(snapshot)
-        for name, each in self.objects.items():
-            if name in objects and encode(objects[name], name) != encode(each.state_dict(), name):
-                each.load_state_dict(objects[name])
+        for name in self.differing(snapshot):
+            self.objects[name].load_state_dict(objects[name])
         for group, options in zip(self._optimizer.param_groups, groups, strict=True):
             group.update(options)
 
     def adopt(self, snapshot: Snapshot) -> None:
-        """Load a snapshot from elsewhere now, and again when the loop is next at its top."""
+        """Load a snapshot from elsewhere now, and again at the top of the loop until a step."""
         if self.objects:
             self.restore(snapshot)
             self.at_top, self._is_adopted = snapshot, True
@@ -74,5 +73,17 @@ class LoopObjects:
     def reach_top(self) -> None:
         if self._is_adopted and self.at_top:
             self.restore(self.at_top)
-        self._is_adopted = False
         self.take()
+
+    def forget(self) -> None:
+        """Drop the snapshot, as a step has moved the weights on."""
+        self.at_top, self._is_adopted = None, False
+
+    def differing(self, snapshot: Snapshot) -> list[str]:
+        """Name the objects whose state is not that in `snapshot`."""
+        return [
+            name
+            for name, each in self.objects.items()
+            if name in snapshot.objects
+            and encode(snapshot.objects[name], name) != encode(each.state_dict(), name)
+        ]

@@ -126,8 +126,6 @@ class Trainer:
         while feed.seek(position := elastic.position):
             with closing(elastic.loop()) as turns:
                 self.steps = next(turns)
-                if elastic.position != position:  # a rollback, as a checkpoint began
-                    continue
                 if not (window := feed.window(position)):
                     break
                 result = elastic.step(self._backward, window, count=self._count)

@@ -398,8 +398,8 @@ def test_metadata_passes_between_fused_and_unfused_optimizers(fused, device):
 
     update(theirs)
     ours.adopt(json.loads(json.dumps(theirs.metadata())))
-    for source, entry in zip(theirs.entries(), ours.entries(), strict=True):
-        ours.recut(entry, (1, 0)).copy_(theirs.tensor(source).view(-1))
+    for source, entry in zip(theirs.tensors.entries(), ours.tensors.entries(), strict=True):
+        ours.tensors.recut(entry, (1, 0)).copy_(theirs.tensors.tensor(source).view(-1))
     update(theirs), update(ours)
     step = ours.optimizer.state[ours.model.weight]["step"]
     assert (step.item(), step.device.type) == (2, device.type if fused else "cpu")

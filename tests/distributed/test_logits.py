@@ -2,7 +2,6 @@
 
 import copy
 import io
-import copy
 import re
 import warnings
 from pathlib import Path

@@ -1,6 +1,8 @@
 """Workers that leave and join on purpose, and the policies for a replica that has lost ranks."""
 
+import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -114,6 +116,41 @@ def test_a_worker_that_does_not_fit_is_sent_away_and_the_job_goes_on(ranks, diff
     assert (outcomes.status, outcomes.workers, outcomes.joiners) == (0, [0, 1, 2], [1])
     figures = train_whole(tiny_model(), batches(steps=5), "adamw", schedule=warm_up)
     assert [result.loss for result in outcomes[0].results] == pytest.approx(figures[::2], 1e-4)
+
+
+def with_a_list_out_of_order(job):
+    model = ntp_ext.parallelize(tiny_model(), job)
+    trainer, data = ntp_ext.Trainer(model, make_optimizer("sgd", model), job), batches(steps=5)
+    if job.member.joiner:
+        wait_until(lambda: job.member.store.wait_for("steps") >= 2, 60, "the job is stuck")
+    for result in trainer.run(data[1:] + data[:1] if job.member.joiner else data):
+        if (result.step, job.worker) == (1, 1):
+            drain(job)
+        if result.step == 2:
+            wait_until(lambda: 2 in job.member._news.known, 60, "nobody joined")
+    return trainer.steps
+
+
+def test_a_misfit_hands_back_the_only_copy_of_its_shards(ranks):
+    outcomes = ranks("2", with_a_list_out_of_order, joiners=1)
+    assert (outcomes, outcomes.workers, outcomes.joiners) == ([5], [0], [1])
+
+
+def buckets_at_a_change(job):
+    model, alive = ntp_ext.parallelize(tiny_model(), job), []
+    trainer = ntp_ext.Trainer(
+        model, make_optimizer("sgd", model), job, on_change=lambda _: alive.append(old())
+    )
+    old = weakref.ref(model._reshard_scheduler._buckets)
+    if job.worker == 3:
+        model.lm_head.register_forward_hook(lambda *_: kill(job))
+    gc.disable()
+    trainer.step(batches()[0])
+    return [each is not None for each in alive]
+
+
+def test_the_old_gradients_are_freed_in_a_recovery(ranks):
+    assert ranks("2,2", buckets_at_a_change) == [[False]] * 3
 
 
 @pytest.mark.parametrize(

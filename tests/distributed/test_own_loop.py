@@ -192,13 +192,12 @@ def test_a_dropped_replica_skips_ahead_when_it_returns(ranks, whole):
 
 
 def await_step_2(job):
-    job.handler.flush()
     wait_until(lambda: checkpoints_in(job.script.folder), 60, "it was not written")
 
 
 @pytest.mark.parametrize("step", [3, 4])
 def test_a_rollback_takes_the_loop_back(ranks, whole, tmp_path, step):
-    faults = Fault(1, 3, "between", await_step_2), Fault(1, step)
+    faults = Fault(1, 3, "forward", await_step_2), Fault(1, step, "backward")
     outcomes = ranks("3", with_everything, faults, checkpoints=Checkpoints(tmp_path, every=2))
     assert_whole(outcomes, whole, "2")
 
@@ -222,6 +221,12 @@ def test_a_signal_saves_the_sampler_from_before_its_batch(ranks, whole, tmp_path
     faults, checkpoints = [Fault(1, 3, "between", stop_the_job)], Checkpoints(tmp_path)
     assert ranks("1,1", with_everything, faults, checkpoints=checkpoints).status == 143
     assert_whole(ranks("2", with_everything, checkpoints=checkpoints), whole, "2")
+
+
+def test_a_death_in_that_save_still_stops_the_job(ranks, tmp_path):
+    faults = [Fault(0, 3, "forward", await_step_2), Fault(1, 4, "between", stop_the_job)]
+    faults, checkpoints = [*faults, Fault(1, 4, "save")], Checkpoints(tmp_path, every=2)
+    assert ranks("2", with_everything, faults, checkpoints=checkpoints).status == 143
 
 
 PAIRS = [{k: v.view(4, 2, -1) for k, v in batch.items()} for batch in batches(steps=4, samples=8)]

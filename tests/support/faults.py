@@ -31,7 +31,7 @@ from ntp_ext.comm.communicator import Communicator
 from ntp_ext.control.membership import Event
 from ntp_ext.elastic import recovery
 from ntp_ext.native.executor import RoundExecutor
-from ntp_ext.state import TrainingState
+from ntp_ext.state.tensors import ShardedTensors
 
 LARGE = {"hidden": 512, "ffn": 6001, "layers": 1}  # a rank's share of a matrix takes megabytes
 
@@ -169,7 +169,7 @@ class Script:
             patch.object(recovery, "migrate", note_migration),
             self.before(Communicator, "exchange", lambda: "fetch" if self.migrating else ""),
             self.before(RoundExecutor, "run", "sync"),
-            self.before(TrainingState, "recut", "repack"),
+            self.before(ShardedTensors, "recut", "repack"),
             self.before(recovery.Recovery, "_report", "quorum"),
             self.before(Job, "take_place", "connect"),
             self.before(saving, "checksum", "save"),

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 import ntp_ext
 from ntp_ext import Checkpoints, Elastic, Trainer
@@ -61,6 +61,43 @@ def rates_of_a_run(folder, steps, way):
 def test_a_schedule_that_the_loop_steps_goes_on_after_a_resume(tmp_path, way, first):
     rates_of_a_run(tmp_path, first, way)
     assert rates_of_a_run(tmp_path, 6, way) == pytest.approx([0.01 * falling(n) for n in (3, 4, 5)])
+
+
+def rates_by_epoch(folder, epochs, way):
+    with ntp_ext.init(device="cpu") as job:
+        parts, results = Parts(job), []
+        schedule = LambdaLR(parts.optimizer, falling)
+        options = {"state": {"it": schedule}, "checkpoints": Checkpoints(folder, every=2)}
+        owner = parts.trainer(**options) if way == "run" else Elastic(*parts.all, **options)
+        for epoch in range(epochs):
+            if way == "run":
+                results += owner.run([BATCH] * 2)
+            else:
+                results += [owner.step(parts.backward) for _ in owner.loop(2 * epoch + 2)]
+            schedule.step()
+    return [result.lr for result in results]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("way", ["run", "loop"])
+def test_so_does_one_that_it_steps_after_each_epoch(tmp_path, way):
+    rates = [rate for epochs in (1, 3, 4) for rate in rates_by_epoch(tmp_path, epochs, way)]
+    assert rates == pytest.approx([0.01 * falling(step // 2) for step in range(8)])
+
+
+def test_a_save_that_comes_before_the_schedules_step_is_warned_of(parts, tmp_path):
+    schedule = LambdaLR(parts.optimizer, falling)
+    trainer = parts.trainer(state={"it": schedule}, checkpoints=Checkpoints(tmp_path))
+    with pytest.warns(UserWarning, match=r"state\['it'\] changed after save"):
+        for _ in trainer.run([BATCH] * 2):
+            trainer.save()
+            schedule.step()
+
+
+def test_a_plateau_needs_a_recorded_loss(parts):
+    elastic = Elastic(*parts.all, lr_scheduler=ReduceLROnPlateau(parts.optimizer))
+    with pytest.raises(ValueError, match=r"attempt\.record\(loss"):
+        [elastic.step(parts.backward) for _ in elastic.loop(1)]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +177,7 @@ def test_misuse_within_a_step_is_named(parts, tmp_path, misuse, words):
 def test_misuse_in_the_loop_is_named(parts, calls, words):
     other = copy.deepcopy(parts.model)
     elastic = Elastic(*parts.all, state={"other": other})
-    actions = {"update": parts.optimizer.step, "edit": other.weight.detach().zero_}
+    actions = {"update": parts.optimizer.step, "edit": other.weight.data.zero_}
     actions["step"] = lambda: elastic.step(parts.backward)
     with pytest.raises(RuntimeError, match=words):
         for _ in elastic.loop(2):

@@ -37,7 +37,7 @@ def train(job: ntp_ext.Job, data: list[Any], sample_ms: int, speeds: list[int] |
 
 
 def run(data: list[Any], sample_ms: int, speeds: list[int] | None) -> tuple[float, Any, float]:
-    """A step's seconds, the last shares, and how far the worst update is from one process's."""
+    """Return a step's seconds, the last shares, and the worst update error against one process."""
     seconds, shares, weights = Ranks()("1,1", train, data, sample_ms, speeds)[0]
     train_whole(model := tiny_model(), data)
     whole, start = model.state_dict(), tiny_model().state_dict()

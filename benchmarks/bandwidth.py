@@ -44,7 +44,7 @@ def bandwidths(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
             ctypes.memmove(duplicate.data_ptr(), original.data_ptr(), size)
 
     def repacked() -> torch.Tensor:
-        """Each call shifts the buffer by one, and leaves its last element."""
+        """Predict the buffer: each call shifts it by one, and leaves its last element."""
         calls = (rounds + 1) * repeats
         return torch.cat([src, src[n:].expand(calls)])[calls : calls + n]
 
@@ -69,7 +69,7 @@ def bandwidths(device: torch.device, size: int, rounds: int) -> Iterator[Row]:
 
 
 def small_segments(device: torch.device, rounds: int) -> Row:
-    """A gather. What a way can prepare, such as a table, views or indices, is not timed."""
+    """Time a gather of small segments. Preparing tables, views or indices is not timed."""
     rng = random.Random(0)
     lengths = [rng.randint(1, LONGEST) for _ in range(SEGMENTS)]
     starts = [LONGEST * place for place in rng.sample(range(SEGMENTS), SEGMENTS)]

@@ -20,7 +20,7 @@ TARGET = 1.5
 
 
 def step_times(job: ntp_ext.Job, length: int, rounds: int) -> tuple[list[float], list[float]]:
-    """The seconds of the timed steps, and the loss of every step."""
+    """Return the seconds of the timed steps, and the loss of every step."""
     model = ntp_ext.parallelize(tiny_model(**MIXTRAL, dim=16, vocab=512), job)
     trainer = ntp_ext.Trainer(model, torch.optim.AdamW(model.parameters()), job, balance="off")
     (batch,) = batches(512, steps=1, samples=14, length=length)
@@ -29,7 +29,7 @@ def step_times(job: ntp_ext.Job, length: int, rounds: int) -> tuple[list[float],
 
 
 def inputs_of(shard: int, count: int, hidden: int, device: torch.device) -> list[Tensor]:
-    """A rank's tokens, choices and weights, which any other can make too."""
+    """Make a rank's tokens, choices and weights, which any other rank can make too."""
     torch.manual_seed(shard)
     tokens, scores = torch.randn(count, hidden), torch.rand(count, EXPERTS).topk(TOP_K)
     return [each.to(device) for each in (tokens, scores.indices, scores.values)]
@@ -73,7 +73,7 @@ def routing_times(job: ntp_ext.Job, count: int, hidden: int, rounds: int) -> lis
         return torch.autograd.grad(layer(leaves[0], choices, leaves[1]), leaves, upstream)
 
     def check_arrivals() -> None:
-        """A round trip alone would also come out right if no row left its rank."""
+        """Check that rows reach their experts, which a round trip alone would not show."""
         experts, sources = range(*marks[job.shard : job.shard + 2]), range(job.degree)
         inputs = [inputs_of(source, count, hidden, job.device) for source in sources]
         runs = [[each[(picks == e).any(1)] for e in experts] for each, picks, _ in inputs]

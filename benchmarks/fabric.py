@@ -27,7 +27,7 @@ def isolate() -> None:
 
 @contextmanager
 def fabric(layout: Layout, megabits: int) -> Iterator[list[str]]:
-    """Gives the path of each rank's namespace."""
+    """Set up the network, and yield the path of each rank's namespace."""
     assert MARK in os.environ, "call isolate() first"
     # A queue that holds all that is in flight, so that nothing is dropped, as on InfiniBand.
     limit = f"root tbf rate {megabits}mbit burst 32kb limit 64mb"
@@ -59,7 +59,7 @@ def fabric(layout: Layout, megabits: int) -> Iterator[list[str]]:
 
 @contextmanager
 def inside(namespace: str) -> Iterator[None]:
-    """gloo groups that this thread connects meanwhile use that rank's links for good."""
+    """Enter a rank's namespace. gloo groups connected inside keep its links for good."""
     with Path("/proc/thread-self/ns/net").open() as home, Path(namespace).open() as there:
         _setns(there.fileno())
         os.environ["GLOO_SOCKET_IFNAME"] = "nic"
@@ -71,13 +71,13 @@ def inside(namespace: str) -> Iterator[None]:
 
 
 def bytes_sent(namespace: str) -> int:
-    """By the kernel's count, headers and acknowledgements included."""
+    """Return the kernel's count of a NIC's sent bytes, with headers and acknowledgements."""
     lines = Path(namespace).parents[1].joinpath("net/dev").read_text().splitlines()
     return next(int(line.split()[9]) for line in lines if line.split()[0] == "nic:")
 
 
 def _namespace(stack: ExitStack) -> int:
-    """The id of a process that holds a new one until its input is closed."""
+    """Start a process that holds a new namespace until its input closes, and return its id."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     holder = subprocess.Popen(["unshare", "-n", "sh", "-c", "echo; exec cat"], **pipes)
     stack.enter_context(holder).stdout.readline()

@@ -17,7 +17,7 @@ from ntp_ext.plan.rounds import WIRE
 
 
 class Gradient:
-    """`size` bytes a replica, in `buckets` matrices that each fill a bucket."""
+    """Holds `size` bytes a replica, in `buckets` matrices that each fill a bucket."""
 
     def __init__(
         self, job: ntp_ext.Job, size: int, buckets: int, grouping: Grouping | None = None
@@ -49,7 +49,7 @@ class Gradient:
             assert torch.equal(view, self._sum(weights[index])), "the sync gave a wrong sum"
 
     def step(self, seconds: float, overlap: bool) -> None:
-        """A backward pass that takes so long, without keeping a core busy, and then the sync."""
+        """Sleep through a backward pass of `seconds`, which keeps no core busy, and then sync."""
         weights, began = list(self.model.parameters()), time.perf_counter()
         self.model.zero_grad()
         for done, weight in enumerate(reversed(weights), 1):
@@ -74,7 +74,7 @@ class Gradient:
 
 
 class Messages:
-    """A sync's rounds without their kernels: what the transport takes."""
+    """Sends a sync's rounds without their kernels, to time the transport alone."""
 
     def __init__(self, gradient: Gradient) -> None:
         job = self._job = gradient.job
@@ -91,7 +91,7 @@ class Messages:
         self._transport.join()
 
     def check(self) -> None:
-        """Each rank sends its number, so every place must end up with that of its last sender."""
+        """Send each rank's number, and check that every buffer ends up with its last sender's."""
         expected = self._memory.fill_(self._job.rank).clone()
         self.send()
         for peer, start, count in (row for each in self._rounds for row in each.receives.tolist()):

@@ -50,7 +50,7 @@ Degrees = Annotated[str, Layout.of]
 
 @dataclass(frozen=True)
 class Row:
-    """Our figures and the rival's, in pairs that were taken one right after the other."""
+    """Holds our measurements and the rival's, in pairs taken one right after the other."""
 
     name: str
     ours: Sequence[float]
@@ -65,7 +65,7 @@ class Row:
 
     @property
     def met(self) -> bool:
-        """Whether the median ratio is on target. NaN never is, even where there is no target."""
+        """Tell whether the median ratio is on target. NaN never is, even with no target."""
         least = -np.inf if self.at_least is None else self.at_least
         return least <= self.quartiles[1] <= (np.inf if self.at_most is None else self.at_most)
 
@@ -79,7 +79,7 @@ class Row:
 
 
 def launch(main: Callable[..., bool]) -> NoReturn:
-    """Calls `main` with the command line's arguments, and exits.
+    """Call `main` with the command line's arguments, and exit.
 
     Its parameters, `*rest` included, are positional arguments, and those after a `*` are options.
     `Annotated[type, check]` refuses a value for which `check` raises a ValueError.
@@ -122,7 +122,7 @@ def _parse(annotation: Any, text: str) -> Any:
 def in_turns(
     actions: Sequence[Action], rounds: int, job: ntp_ext.Job | None = None, repeats: int = 1
 ) -> list[list[float]]:
-    """The seconds of each action in each round. The order rotates, and a first round warms up."""
+    """Time each action in each round. The order rotates, and a first round warms up."""
     samples: list[list[float]] = [[] for _ in actions]
     for turn in range(rounds + 1):
         for index in np.roll(range(len(actions)), turn):
@@ -131,7 +131,7 @@ def in_turns(
 
 
 def _seconds(action: Action, repeats: int, job: ntp_ext.Job | None) -> float:
-    """From the first rank's start to the last one's end, as all are on one host."""
+    """Time `action` from the first rank's start to the last one's end, all on one host."""
 
     def now() -> float:
         if torch.cuda.is_initialized():
@@ -150,7 +150,7 @@ def _seconds(action: Action, repeats: int, job: ntp_ext.Job | None) -> float:
 
 
 def publish(name: str, title: str, rows: Sequence[Row]) -> bool:
-    """Prints a table, and returns whether all targets are met.
+    """Print a table, and return whether all targets are met.
 
     NAME.json and NAME.png go to $BENCHMARK_OUT, or else to build/benchmarks.
     """

@@ -28,7 +28,7 @@ SCALE = 32  # of each width
 
 
 def kernel_reads(tp: str, at_most: float | None = None, pack: bool = False) -> Row:
-    """Count them for the rank of the first replica that reads the most."""
+    """Count the kernels' reads, for the rank of the first replica that reads the most."""
     plans = [plan("8B", Layout.of(tp), rank) for rank in Layout.of(tp).ranks(0)]
     pairs = [
         (schedule_rounds(p, pack=pack).numel_read, sum(b.numel for b in p.buckets)) for p in plans

@@ -32,7 +32,7 @@ DATA, LR, MAX_NORM = [{"input_ids": TOKENS, "labels": TOKENS}] * 2, 1e-3, 1.0
 
 
 def save(folder: Path, hidden: int, layers: int, vocabulary: int) -> tuple[int, int]:
-    """Returns its parameters, and those of its largest tensor."""
+    """Save a Llama, and return its parameter count and that of its largest tensor."""
     config = AutoConfig.for_model(
         "llama", hidden_size=hidden, intermediate_size=8 * hidden // 3, num_hidden_layers=layers,
         num_attention_heads=12, vocab_size=vocabulary,
@@ -44,7 +44,7 @@ def save(folder: Path, hidden: int, layers: int, vocabulary: int) -> tuple[int, 
 
 
 def peak(device: torch.device) -> int:
-    """Since the last call."""
+    """Return the peak memory since the last call."""
     if device.type == "cuda":
         highest = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()

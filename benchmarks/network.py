@@ -80,7 +80,7 @@ def behind_a_llama(
     backward: float,
     rounds: int,
 ) -> tuple[list[float], list[float], list[float]]:
-    """Give the time of a sync that falls within backward, the time saved, and the whole time.
+    """Return the time of a sync that falls within backward, the time saved, and the whole time.
 
     The first two differ, as gloo takes from the cores that backward needs.
     """
@@ -91,7 +91,7 @@ def behind_a_llama(
     scheduler = ntp_ext.ReshardScheduler(model, linked, **options)
 
     def step(length: int, overlap: bool) -> tuple[float, float, float]:
-        """Give the seconds of backward, and until the sums are there, and the gradient's norm."""
+        """Return the seconds of backward and until the sync ends, and the gradient's norm."""
         tokens = torch.arange(length * job.degree).view(job.degree, -1) % 256
         model.zero_grad()
         loss = model(tokens, labels=tokens).loss

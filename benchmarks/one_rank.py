@@ -32,7 +32,7 @@ MODELS = {"8B": (LLAMA_3_8B, LENGTH), "tiny": (TINY, 8)}  # with the tokens of a
 
 
 class LocalCopies(Solo):
-    """The world of a rank whose peers all send zeros. `sent` counts the bytes for other domains."""
+    """Stands in for peers that all send zeros. `sent` counts the bytes for other domains."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class LocalCopies(Solo):
         return Transport(streams, carry)
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        """There is nothing to warm up."""
+        """Do nothing, as there is nothing to warm up."""
 
 
 def measure(job: ntp_ext.Job, shape: dict[str, int], length: int, rounds: int) -> Row:

@@ -112,7 +112,7 @@ def scratch_memory(models: list[str], layouts: list[list[int]]) -> Table:
 
 
 def traffic(degrees: list[int]) -> list[Row]:
-    """Give the busiest NIC's load, relative to a healthy job's, with even shards."""
+    """Return the busiest NIC's load, relative to a healthy job's, with even shards."""
     layout, replicas = Layout.of(degrees), len(degrees)
     healthy, paper = (traffic_floor(Layout.of([f(degrees)] * replicas)) for f in (max, min))
     ours, floor = [choose_grouping(layout).load / healthy], [traffic_floor(layout) / healthy]
@@ -128,7 +128,7 @@ def report(models: list[str], layouts: list[list[int]], huge: list[list[int]]) -
 
 
 def main(*, models: Count = 4, layouts: Count = 5) -> bool:
-    """The options keep only the first so many."""
+    """Run the benchmark on only the first so many `models` and `layouts`."""
     sound = [*SMALL_LAYOUTS, LARGE_LAYOUT][:layouts]
     rows = report([*MODELS][:models], sound, HUGE_LAYOUTS[:layouts])
     return publish("planning", "Bytes through the busiest NIC, over a healthy job's", rows)

@@ -77,7 +77,7 @@ def model_and_data(job: ntp_ext.Job | None) -> tuple[nn.Module, list[Tensor]]:
 
 @cache
 def one_process() -> dict[int, list[float]]:
-    """Each step's loss and gradient norm, from torch alone."""
+    """Compute each step's loss and gradient norm, from torch alone."""
     (model, data), figures = model_and_data(None), {}
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR)
     for step, x in enumerate(data, 1):
@@ -90,7 +90,7 @@ def one_process() -> dict[int, list[float]]:
 
 
 def victim_of(tp: str) -> int:
-    """The second rank of the second replica."""
+    """Return the rank to kill: the second of the second replica."""
     degrees = Layout.of(tp).degrees
     if len(degrees) != 2 or degrees[1] < 2:
         raise ValueError(f"it takes two replicas, the second with a rank to lose, not {tp}")
@@ -127,7 +127,7 @@ def worker(mode: str, tp: str, folder: str) -> None:
 
 
 def run(mode: str, tp: str) -> dict[tuple[int, int], dict[str, Any]]:
-    """What each worker logged after each step."""
+    """Run the job, and return what each worker logged after each step."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--nproc-per-node {Layout.of(tp).world_size} --max-restarts {int(mode == 'restart')}"
@@ -151,7 +151,7 @@ def run(mode: str, tp: str) -> dict[tuple[int, int], dict[str, Any]]:
 
 
 def stall(mode: str, tp: str) -> float:
-    """From the kill to the end of the next step, less what a step then takes anyway."""
+    """Return the seconds from the kill to the end of the next step, less a usual step's."""
     log = run(mode, tp)
     ends = [log[0, step]["time"] for step in range(FATAL_STEP, STEPS + 1)]
     usual = median(later - earlier for earlier, later in pairwise(ends))

@@ -34,7 +34,7 @@ PLAN = {
 
 
 class DTensorTrainer:
-    """Needs torch.distributed's default group. AdamW, with the global norm clipped to 1."""
+    """Trains with AdamW and a global norm clipped to 1, on torch.distributed's default group."""
 
     def __init__(self, model: Any, layout: Layout, device: torch.device, **adamw: Any) -> None:
         shape = len(layout.degrees), layout.degrees[0]
@@ -64,7 +64,7 @@ class DTensorTrainer:
         self._optimizer = torch.optim.AdamW(weights, **adamw)
 
     def step(self, tokens: Tensor) -> tuple[float, float]:
-        """The loss and the gradient's norm of a global batch."""
+        """Train on a global batch, and return the loss and the gradient's norm."""
         own = tokens.chunk(self._dp.size())[self._dp.get_local_rank()].to(self._device)
         self._missing = list(self._sizes)
         with loss_parallel():

@@ -13,7 +13,7 @@ from ntp_ext.plan import Layout
 
 
 class PaperSync:
-    """`size` bytes a replica, in `buckets` equal buckets."""
+    """Syncs `size` bytes a replica in `buckets` equal buckets, as the paper does."""
 
     def __init__(
         self, store: dist.Store, layout: Layout, rank: int, size: int, buckets: int
@@ -53,7 +53,7 @@ class PaperSync:
             work.wait()
 
     def check(self) -> None:
-        """Each element's value tells its place, so that a piece in a wrong one shows."""
+        """Check a sync on values that encode their position, so that a misplaced piece shows."""
         places = self._places()
         self._buckets[:, : self._own] = places * (self._replica + 1)
         self.sync()

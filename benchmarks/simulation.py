@@ -42,7 +42,7 @@ def check(answer: dict[str, Any], gpus: int, days: int) -> None:
 
 
 def simulate(*case: int) -> tuple[int, float, float]:
-    """The runs, and the whole command's seconds on the clock and on the CPU."""
+    """Run the command, and return its number of runs, wall seconds and CPU seconds."""
     flags = [f"--{name}={n}" for name, n in zip(("gpus", "tp", "pp", "days"), case, strict=True)]
     began, before = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     output = subprocess.check_output(

@@ -88,7 +88,7 @@ class Saboteur:
         self._await(lambda: Status.read(self._store) is not None, patience=120)
 
     def burst(self) -> None:
-        """Up to three faults, so close that the later ones fall into a recovery."""
+        """Inject up to three faults, so close that the later ones fall into a recovery."""
         workers = Status.wait_for(self._store).workers
         active = Counter(each.replica for each in workers if each.shard is not None)
         # One replica is spared, so that no shard loses its last copy.
@@ -109,7 +109,7 @@ class Saboteur:
         self.stalls.append(time.monotonic() - began)
 
     def refill(self) -> None:
-        """Back to the layout at launch, with no spare."""
+        """Restore the layout at launch, with no spare."""
         while len(present := self._present()) != sum(DEGREES):
             if len(present) < sum(DEGREES):
                 worker = self._join()
@@ -120,7 +120,7 @@ class Saboteur:
             self._await(lambda: self._present() != present)
 
     def usage(self, settle: int) -> list[tuple[int, int, int]]:
-        """Each witness's threads, descriptors and megabytes, once abandoned waits have ended."""
+        """Measure each witness's threads, descriptors and MB, once abandoned waits have ended."""
         self.refill()
         time.sleep(settle)
         pids = [w.pid for w in Status.wait_for(self._store).workers if w.worker in WITNESSES]
@@ -170,7 +170,7 @@ class Saboteur:
 
 
 def update_error(folder: Path) -> tuple[int, float]:
-    """The steps of the last checkpoint, and its worst tensor's distance from one process's."""
+    """Return the last checkpoint's steps, and its worst tensor's error against one process."""
     checkpoint = Checkpoint(checkpoints_in(folder)[0])
     export_model(checkpoint, folder / "model")
     ours, model = LlamaForCausalLM.from_pretrained(folder / "model").state_dict(), new_model()

@@ -97,7 +97,7 @@ class _Relay:
         os.close(self._console)
 
     def _take(self) -> bytes:
-        """Give whole lines, few enough that no other process's come between them."""
+        """Take whole lines off the backlog, few enough that no other process's come between."""
         with self._changed:
             self._changed.wait_for(lambda: self._backlog or self._ended)
             size = self._backlog.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF

@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(ValueError):
-    """A checkpoint is damaged. Another of the same run may be sound."""
+    """Signals a damaged checkpoint. Another of the same run may be sound."""
 
 
 class Piece(NamedTuple):
@@ -58,7 +58,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def sealed(content: Mapping[str, Any]) -> str:
-    """Give the text of a manifest."""
+    """Return the text of a manifest, with its format and checksum."""
     return json.dumps({"format": FORMAT, "sha256": _digest(content), **content}, allow_nan=False)
 
 

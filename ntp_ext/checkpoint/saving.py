@@ -195,7 +195,7 @@ def _own_pieces(
 
 
 def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, Any]:
-    """Give the manifest, but for the pieces."""
+    """Return the manifest without its pieces."""
     tensors = {
         entry.key: {
             "shape": entry.spec.shape,

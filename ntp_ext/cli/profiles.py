@@ -22,7 +22,7 @@ MAX_LAYERS = 1024
 
 
 def read_profile(name: str) -> Profile:
-    """Of a folder, its config.json or a hub id. No weights are read."""
+    """Profile the model of a folder, a config.json or a hub id, without reading its weights."""
     path = Path(name)
     config = read_config(str(path.parent) if path.name == "config.json" else name)
     if not 1 <= config.num_hidden_layers <= MAX_LAYERS:

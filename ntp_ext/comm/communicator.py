@@ -18,7 +18,7 @@ ReduceOp = Literal["sum", "max"]
 
 
 class Transport:
-    """Where a sync's rounds run and what carries their messages.
+    """Runs a sync's rounds on its streams, and carries their messages.
 
     The calling thread queues them, which gives NCCL one launch order.
     """
@@ -41,7 +41,7 @@ class Transport:
 
 
 class Communicator(ABC):
-    """A group of ranks.
+    """Runs collectives and point-to-point messages over a group of ranks.
 
     On a GPU an operation is queued on the current stream. On CPU it returns when it is done.
     Either way, run it in a `SideStream` to overlap it with other work.
@@ -68,7 +68,7 @@ class Communicator(ABC):
         _call(self._connect)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
-        """Reduce in place, to the same bits on every rank. Returns `tensor`."""
+        """Reduce `tensor` in place, to the same bits on every rank, and return it."""
         if op not in ("sum", "max"):
             raise ValueError(f"the reduction must be 'sum' or 'max', not {op!r}")
         if not tensor.is_contiguous():
@@ -126,7 +126,7 @@ class Communicator(ABC):
         """Raise if the group has failed or was aborted."""
 
     def abort(self) -> None:
-        """From any thread: make waiting and later operations raise, and release the group."""
+        """Make waiting and later operations raise, and release the group, from any thread."""
         self.abort_together([self])
 
     @classmethod
@@ -158,23 +158,23 @@ def _call(operation: Callable[..., None], *arguments: Any) -> None:
 
 
 class Solo(Communicator):
-    """A group of one, which needs no backend."""
+    """Stands in for a group of one rank, which needs no backend."""
 
     def __init__(self) -> None:
         super().__init__(rank=0, size=1)
 
     def check(self) -> None:
-        """It cannot fail."""
+        """Do nothing, as it cannot fail."""
 
     @classmethod
     def abort_together(cls, groups: Sequence[Communicator]) -> None:
-        """It never waits."""
+        """Do nothing, as it never waits."""
 
     def _connect(self) -> None:
-        """It has no peers."""
+        """Do nothing, as it has no peers."""
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        """The tensor is its own reduction."""
+        """Leave the tensor as it is, since it is its own reduction."""
 
     def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None:
         whole.copy_(part)
@@ -187,14 +187,14 @@ class Solo(Communicator):
 
 
 class Unconnected(Communicator):
-    """Stands in on a worker that has yet to be given a seat."""
+    """Stands in on a worker that has yet to be given a slot."""
 
     def check(self) -> None:
-        """It has done nothing that could fail."""
+        """Do nothing, as it has run nothing that could fail."""
 
     @classmethod
     def abort_together(cls, groups: Sequence[Communicator]) -> None:
-        """It never waits."""
+        """Do nothing, as it never waits."""
 
     def _refuse(self, *_: Any, **__: Any) -> None:
         raise ValueError("a joining worker cannot communicate before its Trainer's first step")

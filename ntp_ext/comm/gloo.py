@@ -239,7 +239,7 @@ def stop_preempting() -> None:
 
 
 def _wait_for(works: list[Any], group: Any) -> Wait:
-    """The wait holds the group, whose destructor would block on unfinished work."""
+    """Return a wait for `works` that holds `group`, whose destructor would block on them."""
     return lambda: ([work.wait() for work in works], group.size())
 
 

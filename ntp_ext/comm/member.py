@@ -95,7 +95,7 @@ class Member:
 
     @property
     def changed_before(self) -> int:
-        """Give the log's `changed_before` without a trip to the store."""
+        """Return the log's `changed_before` without a trip to the store."""
         return self._news.changed_before
 
     @property
@@ -109,7 +109,7 @@ class Member:
             time.sleep(POLL_SECONDS)
 
     def enlist(self) -> None:
-        """Start to follow the log. For a joiner, this asks for a place."""
+        """Start to follow the log, and for a joiner, ask for a place."""
         if self.joiner and not self.post("join", "joined"):
             raise JobFailure("the job has ended")
         self._watcher.start()
@@ -165,7 +165,8 @@ class Member:
         self._chores[name] = chore
 
     def leave(self, kind: Kind, text: str = "", status: int = 0) -> None:
-        """Say the last word, which also wakes the watcher. It must not outlive the interpreter."""
+        """Post a last event, abort the epoch and join the watcher, which that event wakes."""
+        # The watcher must not outlive the interpreter.
         atexit.unregister(self._at_exit)
         with suppress(StoreError):
             self.post(kind, text, status)

@@ -90,7 +90,7 @@ class _WatchedTransport(Transport):
 
 
 def _set_environment() -> None:
-    """Ask NCCL for what only its environment can. It looks just once."""
+    """Set the NCCL options that only exist as environment variables, which it reads once."""
     # With PXN a rank sends through a neighbour's process, and its abort can wait for a dead one.
     os.environ.setdefault("NCCL_PXN_DISABLE", "1")
     # Several communicators run at once, so their kernels must start in the order issued.

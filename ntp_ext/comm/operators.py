@@ -18,7 +18,7 @@ from ntp_ext.comm.ordering import ordered_operator
 
 @ordered_operator(lambda tensor, *_: tensor.new_empty(tensor.shape))
 def all_reduce(tensor: Tensor, handle: int, op: str) -> Tensor:
-    """Its gradient passes through, as befits a sum that all ranks go on to use alike."""
+    """Reduce over the replica. The gradient passes through, as all ranks use the sum alike."""
     whole = tensor.clone(memory_format=torch.contiguous_format)
     return Job.of(handle).tp.all_reduce(whole, op)  # type: ignore[arg-type]
 

@@ -19,7 +19,7 @@ SEQUENCE = 1  # the dimension
 
 
 def copy_to_shards(tensor: Tensor, job: Job) -> Tensor:
-    """Enter sharded computation: the identity, whose gradient is summed over the replica.
+    """Pass a tensor into sharded computation, and sum its gradient over the replica.
 
     Under autocast the result has autocast's type, so that no collective carries a wider one.
     """
@@ -32,7 +32,7 @@ def copy_to_shards(tensor: Tensor, job: Job) -> Tensor:
 
 
 def reduce_from_shards(tensor: Tensor, job: Job) -> Tensor:
-    """Leave sharded computation: the sum over the replica, whose gradient passes through."""
+    """Sum a tensor over the replica to leave sharded computation. Its gradient passes through."""
     if job.is_alone:
         return tensor
     if job.current_pass.sequence is None:
@@ -41,21 +41,21 @@ def reduce_from_shards(tensor: Tensor, job: Job) -> Tensor:
 
 
 def sum_over_shards(tensor: Tensor, job: Job) -> Tensor:
-    """Within sharded computation: a sum over the replica that each rank uses in its own way."""
+    """Sum a tensor and its gradient over the replica, as each rank uses the sum in its own way."""
     if job.is_alone:
         return tensor
     return _Copy.apply(all_reduce(tensor, job.handle, "sum"), job.handle)
 
 
 def gather_from_shards(tensor: Tensor, widths: Sequence[int], job: Job, dim: int = -1) -> Tensor:
-    """Leave sharded computation: join a dimension, of which shard `s` has `widths[s]`."""
+    """Join the shards along `dim`, of which shard `s` has `widths[s]`, on every rank."""
     if job.is_alone:
         return tensor
     return _along(dim, _Gather.apply, tensor, job.handle, widths, job.shard)
 
 
 def split_to_shards(tensor: Tensor, widths: Sequence[int], job: Job, dim: int = -1) -> Tensor:
-    """Enter sharded computation: the reverse of `gather_from_shards`, in autocast's type."""
+    """Take this rank's part along `dim`, in autocast's type. It reverses `gather_from_shards`."""
     tensor = autocast(tensor)
     if job.is_alone:
         return tensor
@@ -73,7 +73,8 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def sequence_parts(job: Job, length: int | None = None) -> list[int]:
-    """By default of the sequence-parallel block's. A compiler may know only a symbol for that."""
+    """Return each shard's part of `length`, by default the sequence-parallel block's."""
+    # A compiler may know only a symbol for that length.
     if length is None:
         assert job.current_pass.sequence is not None
         length = job.current_pass.sequence.shape[0]

@@ -18,7 +18,7 @@ Kernel = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 def ordered_operator(fake: Kernel) -> Callable[[Kernel], Any]:
-    """`fake` takes the same arguments, and gives an empty tensor that is shaped like the result."""
+    """Make a decorator for an ordered operator. `fake` gives an empty tensor like its result."""
 
     def define(kernel: Kernel) -> Any:
         operator = torch.library.custom_op(f"ntp_ext::{kernel.__name__}", kernel, mutates_args=())
@@ -36,8 +36,11 @@ def ordered_operator(fake: Kernel) -> Callable[[Kernel], Any]:
 
 @cache
 def _order_in_inductor(name: str) -> None:
-    """Inductor notes an effect's predecessor under a buffer's name, but looks for it under the
-    operation's, and so goes on to reorder effects. This notes it under the name that is read."""
+    """Make inductor keep an operator's effects in order.
+
+    It notes an effect's predecessor under a buffer's name, but looks for it under the operation's.
+    This notes it under the name that is read.
+    """
     from torch._inductor.lowering import fallback_handler, register_lowering
     from torch._inductor.virtualized import V
 

@@ -24,7 +24,7 @@ LONG_RUN_BYTES = {"cpu": 256 << 10, "cuda": 8 << 20}
 
 @torch.library.custom_op("ntp_ext::sort_choices", mutates_args=())
 def sort_choices(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Give each choice's place at home, and the counts of the experts and then of bad choices."""
+    """Return each choice's row at the source, and the counts of the experts and of bad choices."""
     return counting_sort(choices, experts)
 
 
@@ -35,13 +35,13 @@ sort_choices.register_fake(
 
 @ordered_operator(lambda counts, _, degree: counts.new_empty(degree, counts.shape[0], device="cpu"))
 def routing_table(counts: Tensor, handle: int, degree: int) -> Tensor:
-    """How many rows each rank has for each expert. It is on the host, which sizes the messages:
-    the one place where a layer waits for the GPU."""
+    """Gather how many rows each rank has for each expert, onto the host."""
+    # The host sizes the messages. This is the one place where a layer waits for the GPU.
     return Job.of(handle).tp.all_gather(counts[None], [1] * degree).cpu()
 
 
 class _Route:
-    """One rank's part of an all-to-all.
+    """Describes one rank's part of an all-to-all.
 
     Args:
         direct: Its runs for its own experts are left out at home, and used where they are away.
@@ -155,7 +155,7 @@ def dispatch(
     handle: int,
     marks: Sequence[int],
 ) -> Tensor:
-    """Send each token to the experts that it chose, and give the rows for this rank's, in `dtype`.
+    """Send each token to its experts, and return the rows for this rank's, in `dtype`.
 
     `size` is as for `all_to_all`.
     """
@@ -181,7 +181,7 @@ def combine(
     handle: int,
     marks: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
-    """Send the experts' rows home, and give each token the weighted sum of its own, in `dtype`.
+    """Send the experts' rows back, and return each token's weighted sum of them, in `dtype`.
 
     Args:
         keep: Also give all rows as they are at home, which the weights' gradient needs.
@@ -212,7 +212,7 @@ def combine_backward(
     handle: int,
     marks: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
-    """Give the gradients of the rows and, from the `kept` rows, of the weights, in one pass."""
+    """Return the gradients of the rows and, from the `kept` rows, of the weights, in one pass."""
     path = choices, places, table, handle, marks
     rows, dots = _scatter_and_send(gradient, weights, kept, dtype, *path)
     return rows, weights.new_zeros(weights.shape) if kept is None else dots.to(weights.dtype)

@@ -13,6 +13,8 @@ Task = Callable[[], object]
 
 
 class SideStream(Protocol):
+    """Runs tasks in order, beside the caller's own work."""
+
     def submit(self, task: Task) -> None:
         """Run `task` after earlier tasks, and after all that the caller has done so far."""
 
@@ -24,11 +26,12 @@ class SideStream(Protocol):
 
 
 def side_stream(device: torch.device) -> SideStream:
+    """Return a CUDA stream for a GPU, and a thread for a CPU."""
     return _CudaStream(device) if device.type == "cuda" else _WorkerThread()
 
 
 class _CudaStream:
-    """Tasks are queued by the calling thread, which gives NCCL one launch order."""
+    """Queues tasks on a CUDA stream from the calling thread, which gives NCCL one launch order."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -47,7 +50,7 @@ class _CudaStream:
 
 
 class _WorkerThread:
-    """After a task fails, later ones are dropped and `join` raises."""
+    """Runs tasks on a thread. After one fails, later ones are dropped and `join` raises."""
 
     def __init__(self) -> None:
         self._tasks: Queue[Task | None] = Queue()

@@ -34,7 +34,7 @@ def rows_of(tensor: Tensor, start: int, stop: int) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Give a tensor's values. It waits for the device, unless this is an unchanged upload."""
+    """Return a tensor's values, waiting for the device unless it is an unchanged upload."""
     known = _recall(tensor)
     return tensor.cpu() if known is None else known
 

@@ -40,8 +40,8 @@ class Watchdog:
         atexit.register(abort)
 
     def watch(self, is_done: Callable[[], bool]) -> None:
-        """Asking a GPU can block behind the very kernel that is stuck. So finished operations
-        are dropped here, and the patrol asks only about those that are overdue."""
+        """Start the timeout of an operation, and drop those that have finished."""
+        # Asking a GPU can block behind a stuck kernel, so the thread asks only about overdue ones.
         while self._operations and self._operations[0][1]():
             self._operations.popleft()
         self._operations.append((time.monotonic() + self._timeout, is_done))

@@ -52,7 +52,7 @@ class Chats:
         self._last_tokens: set[int] = set()
 
     def samples(self, row: Row) -> list[tuple[list[int], list[int]]]:
-        """Give tokens and labels: several samples if the template rewrites earlier turns."""
+        """Return tokens and labels, as several samples if the template rewrites earlier turns."""
         messages = read_messages(row["messages"], switches=self._rules > 1)
         template = self._template(row)
         keys = {key for message in messages for key in message} - KEYS
@@ -62,7 +62,7 @@ class Chats:
         return [self._labelled(*transcript) for transcript in template.transcripts(messages)]
 
     def turn_ends(self) -> frozenset[int]:
-        """Give the special tokens with which the template has ended answers so far."""
+        """Return the special tokens with which the template has ended answers so far."""
         added = self._tokenizer.added_tokens_decoder if self._last_tokens else {}
         return frozenset(self._last_tokens & added.keys())
 
@@ -110,7 +110,7 @@ class _Template:
     variables: dict[str, Any]
 
     def transcripts(self, messages: list[Message]) -> Iterator[tuple[str, list[Span], list[int]]]:
-        """Give texts, what is learnt in them, and where the template ends their answers.
+        """Yield texts, the spans that are learnt in them, and where their answers end.
 
         Each answer follows the very prompt that it would get.
         """
@@ -176,14 +176,15 @@ class _Template:
         )
 
     def _up_to_end(self, answer: str, message: Message) -> str:
-        """The model stops at its end token, so a separator after that is not its to write."""
+        """Cut an answer after its end token, as the model stops there and writes no separator."""
         end = self.tokenizer.eos_token
         if end and answer.count(end) > message["content"].count(end):
             return answer[: answer.rindex(end) + len(end)]
         return answer
 
     def _check_nothing_is_lost(self, messages: list[Message], first: int, text: str) -> None:
-        """Templates reformat what they keep, so a part is lost if changing it changes nothing."""
+        """Refuse a template that leaves out a part of the messages."""
+        # Templates reformat what they keep, so a part is lost if changing it changes nothing.
         for key in ROW_EXTRAS:
             if not first and key in self.variables:
                 without = replace(self, variables=self.variables | {key: None})
@@ -216,7 +217,7 @@ class _Template:
 
 
 def _changes(message: Message, text: str) -> Iterator[tuple[str, Message]]:
-    """Each part of `message` that is not plainly in `text`, and the message with it changed."""
+    """Yield each part of `message` that is not plainly in `text`, and a copy with it changed."""
     content = message["content"]
     if content.strip() not in text:
         yield "content", message | {"content": content + "."}

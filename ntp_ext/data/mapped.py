@@ -16,7 +16,7 @@ BLOCKS, BLOCK_TOKENS = 64, 4096
 
 
 class MappedSamples(Samples):
-    """A stream cut into samples of `length`, or one sample for each row. Holds no tokens."""
+    """Reads samples on demand: a stream cut into pieces of `length`, or one for each row."""
 
     def __init__(self, file: TokenFile, vocabulary: int, length: int) -> None:
         self._file, self._vocabulary = file, vocabulary
@@ -57,7 +57,7 @@ class MappedSamples(Samples):
         return [(tokens, tokens) for tokens in rows]
 
     def _check_blocks(self) -> int:
-        """Also finds most files of another tokenizer or type before training starts."""
+        """Checksum some blocks, which also catches most files of another tokenizer or type."""
         array, checksum = self._file.mapped(), 0
         last = max(array.size - BLOCK_TOKENS, 0)
         for block in range(BLOCKS):

@@ -46,12 +46,12 @@ def is_learnt(message: Message) -> bool:
 
 
 def learnt_spans(message: Message) -> list[Span] | None:
-    """Give the learnt characters of a content. None means all of an answer, or none of a prompt."""
+    """Return the learnt spans of a content. None means all of an answer, or none of a prompt."""
     return message.get(SPANS)
 
 
 def parsed(value: object, key: str) -> Any:
-    """Tables and OpenAI's API hold nested values as strings of JSON."""
+    """Decode `value` if it is a string of JSON, as tables and OpenAI's API nest values."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -45,7 +45,7 @@ class SampleReader:
     rules: int = TOKEN_RULES
 
     def read_all(self, paths: Sequence[Path]) -> Samples:
-        """Give the samples of several files, one file after the other."""
+        """Read the samples of several files, one file after the other."""
         parts = [self.read(path) for path in (paths if self.rules > 1 else paths[-1:])]
         return parts[0] if len(parts) == 1 else JoinedSamples(parts)
 
@@ -63,7 +63,7 @@ class SampleReader:
         return self.from_text(text, str(path))
 
     def from_text(self, text: str, source: str) -> LoadedSamples:
-        """One stream of tokens, cut into samples."""
+        """Tokenize a text as one stream, and cut it into samples."""
         text = text.lstrip("\n").rstrip() + "\n"
         if text.isspace():
             raise ValueError(f"{source} has no text")
@@ -90,7 +90,7 @@ class SampleReader:
         )
 
     def from_rows(self, text: str, source: str) -> LoadedSamples:
-        """A sample for each line that is not blank, or several for some conversations."""
+        """Make a sample for each line that is not blank, or several for some conversations."""
         if not text.strip():
             raise ValueError(f"{source} has no rows")
         tokens, labels, cut, unlearnt = [], [], 0, 0
@@ -191,7 +191,7 @@ def _ignored_keys(of_rows: Counter[tuple[str, str]], of_messages: list[str]) -> 
 
 
 def _starts_with_json_row(text: str) -> bool:
-    """Rows under another suffix would otherwise be learnt as text, braces and all."""
+    """Tell whether a text is JSON Lines under another suffix, whose braces would be learnt."""
     first = text[:PIECE].lstrip().partition("\n")[0]
     try:
         return isinstance(json.loads(first), dict)

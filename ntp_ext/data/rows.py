@@ -31,7 +31,7 @@ def parse_row(line: str) -> Row:
 
 
 def is_empty(value: object) -> bool:
-    """Tell what merged tables put into a row's other columns: nothing, a blank or NaN."""
+    """Tell whether a value is None, blank or NaN, as merged tables fill unused columns."""
     blank = isinstance(value, str) and not value.strip()
     return blank or value in (None, [], {}) or value != value
 
@@ -48,7 +48,7 @@ def kind_of(row: Row, skip_empty: bool) -> str:
 
 
 def tokenized(row: Row, loss_masks: bool) -> tuple[list[int], list[int]]:
-    """Give the tokens and the labels of a row of `input_ids`."""
+    """Return the tokens and the labels of a row of `input_ids`."""
     ids = _integers(row, "input_ids")
     labels = ids if is_empty(row.get("labels")) else _integers(row, "labels")
     for key in LOSS_MASKS if loss_masks else ():

@@ -24,7 +24,7 @@ WIDTH_STEP = 64  # batches come in few widths, as cuDNN plans its attention anew
 
 
 class Samples(ABC):
-    """What every kind of data becomes.
+    """Serves the samples of any kind of data as global batches.
 
     Attributes:
         cut: How many samples were too long.
@@ -45,12 +45,12 @@ class Samples(ABC):
 
     @abstractmethod
     def checksum(self) -> list[int]:
-        """A run's record holds it, so the method is part of that format."""
+        """Return checksums for a run's record. How they are made is part of its format."""
 
     def batches(
         self, size: int, seed: int | None, start: int = 0, masked: bool = False
     ) -> Iterator[dict[str, torch.Tensor]]:
-        """Global batches from `start` on, shuffled anew for each pass unless `seed` is None.
+        """Yield global batches from `start` on, shuffled for each pass unless `seed` is None.
 
         Args:
             masked: Give an attention_mask too, for a loss that would otherwise count padding.
@@ -62,14 +62,14 @@ class Samples(ABC):
     @property
     @abstractmethod
     def target_count(self) -> int:
-        """How many tokens are predicted in one pass."""
+        """Count the tokens that are predicted in one pass."""
 
     def first(self, count: int, seed: int | None) -> list[tuple[Tokens, Tokens]]:
-        """Give the tokens and the labels of the samples that training begins with."""
+        """Return the tokens and the labels of the samples that training begins with."""
         return self._rows(islice(self._order(seed, 0), min(count, len(self))))
 
     def in_order(self, size: int, masked: bool = False) -> Iterator[dict[str, torch.Tensor]]:
-        """Each sample once, so the last batch may be smaller."""
+        """Yield batches that hold each sample once, so the last may be smaller."""
         for first in range(0, len(self), size):
             yield self._batch(range(first, min(first + size, len(self))), masked)
 
@@ -98,17 +98,17 @@ class Samples(ABC):
     def _longest(self) -> int: ...
 
     def _shuffled(self, seed: int, lap: int, skip: int) -> Iterable[int]:
-        """The order of one pass, without its first `skip` samples."""
+        """Return the order of one pass, without its first `skip` samples."""
         return (permuted(place, len(self), f"{seed} {lap}") for place in range(skip, len(self)))
 
     @abstractmethod
     def _rows(self, indices: Iterable[int]) -> list[tuple[Tokens, Tokens]]:
-        """The tokens and the labels of these samples."""
+        """Return the tokens and the labels of these samples."""
 
 
 @dataclass(frozen=True)
 class LoadedSamples(Samples):
-    """Sample `i` is `tokens[starts[i] : starts[i + 1]]`."""
+    """Holds samples in memory. Sample `i` is `tokens[starts[i] : starts[i + 1]]`."""
 
     tokens: NDArray[np.int32]
     labels: NDArray[np.int32]
@@ -149,7 +149,7 @@ class LoadedSamples(Samples):
 
 
 class JoinedSamples(Samples):
-    """The samples of several files, shuffled as one."""
+    """Joins the samples of several files, and shuffles them as one."""
 
     def __init__(self, parts: Sequence[Samples]) -> None:
         self._parts = parts

@@ -6,7 +6,7 @@ ROUNDS = 8
 
 
 def permuted(position: int, size: int, key: str) -> int:
-    """The item at `position` of the order of `range(size)` that `key` picks.
+    """Return the item at `position` of the order of `range(size)` that `key` picks.
 
     A Feistel network permutes the numbers below a power of four. Applying it again until the result
     is below `size` permutes those alone. Resumed runs rely on the order, so it must never change.

@@ -28,7 +28,7 @@ LLMC_HEADER_BYTES = 1024
 
 @dataclass(frozen=True)
 class TokenFile:
-    """An array that fills its file from `offset` on."""
+    """Describes an array that fills its file from `offset` on."""
 
     path: Path
     dtype: np.dtype[Any]
@@ -37,7 +37,7 @@ class TokenFile:
     order: Literal["C", "F"] = "C"
 
     def mapped(self) -> Tokens:
-        """The mapping ends with the array, so the pages read do not pile up in the process."""
+        """Map the file for as long as the array lives, so that read pages do not pile up."""
         expected = self.offset + math.prod(self.shape) * self.dtype.itemsize
         try:
             if (size := self.path.stat().st_size) != expected:
@@ -54,7 +54,8 @@ class TokenFile:
 
 
 def find_tokens(path: Path, token_dtype: str | None, vocabulary: int) -> TokenFile | None:
-    """None for what may be text. `token_dtype` is for a file that does not state its own."""
+    """Identify a token file, or return None for what may be text."""
+    # `token_dtype` is for a file that does not state its own.
     path = path.absolute()
     try:
         if not path.exists() and Path(f"{path}.idx").is_file():  # Megatron names a pair by its stem
@@ -112,7 +113,7 @@ def _numpy(path: Path) -> TokenFile:
 
 
 def _megatron(index: Path) -> TokenFile:
-    """The sequences lie end to end, so the last one says how many tokens there are."""
+    """Read a Megatron index. Sequences lie end to end, so the last gives the token count."""
     head = _head(index)
     if not head.startswith(MEGATRON_MAGIC) or len(head) < MEGATRON_HEADER.size:
         raise ValueError(f"{index} is not an index in Megatron's mmap format")

@@ -245,7 +245,7 @@ class Supervisor:
         return next((128 - s if s < 0 else s for s in self._statuses if s), 0)
 
     def _sign_off(self) -> None:
-        """Say that this host is done, and wait for the others where that matters.
+        """Mark this host as done, and wait for the others where that matters.
 
         The store must stay until the other supervisors know how the job ended. And a power limit
         must stay low until all hosts have lowered theirs.

@@ -48,7 +48,7 @@ class WorkerSpec:
         return cls(address, **fields), pulse
 
     def report(self, pulse: int, timeout: float) -> Member:
-        """Become the worker that the supervisor is waiting for."""
+        """Connect to the job as the worker that the supervisor is waiting for."""
         tripwire = start_pulse(pulse)
         leave_signals_to_supervisor()
         if self.address.host == LOOPBACK:

@@ -31,7 +31,7 @@ def attend(
     scale: float | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Scaled dot-product attention on this rank's `[batch, heads, sequence, dim]` tensors.
+    """Run scaled dot-product attention on this rank's `[batch, heads, sequence, dim]` tensors.
 
     `mask` is torch's `attn_mask`, alike for all heads. It replaces the causal mask.
     """
@@ -90,7 +90,8 @@ def _attend(
 
 
 def for_each_query(kv: Tensor, pairing: list[int], dim: int) -> Tensor:
-    """Not by an index, whose gradient a GPU adds up in no fixed order, and in bf16."""
+    """Repeat each KV head for the query heads that read it."""
+    # Not by an index, whose gradient a GPU adds up in no fixed order, and in bf16.
     if not pairing:
         return kv
     shape, copies = list(kv.shape), []
@@ -101,7 +102,7 @@ def for_each_query(kv: Tensor, pairing: list[int], dim: int) -> Tensor:
 
 
 class ParallelAttention(ShardedModule):
-    """Self-attention from `[batch, sequence, hidden]` to the same, for any `Heads` at any degree.
+    """Runs self-attention on `[batch, sequence, hidden]`, for any `Heads` at any degree.
 
     Args:
         q_norm, k_norm: Modules that act on each head's features alone.
@@ -163,7 +164,10 @@ class ParallelAttention(ShardedModule):
         mask: Tensor | None = None,
         rotate: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`rotate` applies positions to queries and keys, each `[batch, heads, sequence, dim]`."""
+        """Attend, after `rotate` has applied positions to the queries and the keys.
+
+        `rotate` takes and returns `[batch, heads, sequence, dim]`.
+        """
         query, key, value = self._project(copy_to_shards(input, self.job))
         query, key = (heads.transpose(1, 2) for heads in self.normalize(query, key))
         if rotate is not None:
@@ -175,7 +179,7 @@ class ParallelAttention(ShardedModule):
         return getattr(self, self._output)(output.transpose(1, 2).flatten(2))
 
     def normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """Each is `[batch, sequence, heads, dim]`."""
+        """Apply the norms to queries and keys, each `[batch, sequence, heads, dim]`."""
         return self.q_norm(query), self.k_norm(key)
 
     def _project(self, input: Tensor) -> list[Tensor]:

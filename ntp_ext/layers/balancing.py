@@ -14,14 +14,17 @@ from ntp_ext.layers.experts import MixtureOfExperts
 
 
 class Routing(NamedTuple):
-    """For each expert, over a replica's tokens and all layers."""
+    """Holds each expert's picks and probability, summed over a replica's tokens and all layers."""
 
     picks: Tensor
     probability: Tensor
 
 
 def balancing_loss(model: nn.Module, attention_mask: Tensor | None = None) -> Tensor:
-    """That of the last forward pass, without its coefficient. All ranks of a replica call this."""
+    """Return the last forward pass's balancing loss, without its coefficient.
+
+    All ranks of a replica call this.
+    """
     layers = balanced_layers(model)
     routing = take_routing(layers, attention_mask)
     return loss_term(routing.probability, routing.picks, layers[0].top_k)
@@ -58,6 +61,6 @@ def take_routing(layers: Sequence[MixtureOfExperts], mask: Tensor | None) -> Rou
 
 
 def loss_term(probability: Tensor, picks: Tensor, top_k: int) -> Tensor:
-    """Linear in `probability`: given a batch's `picks`, the terms of its parts add up."""
+    """Compute the loss, linear in `probability`: given a batch's `picks`, its parts add up."""
     rows = (picks.sum() / top_k).clamp(min=1)
     return len(picks) * (picks / rows * probability / rows).sum()

@@ -69,7 +69,7 @@ def configure_blocks(
 
 @dataclass
 class _Stack:
-    """`length` is that of the sequence that the first block last split."""
+    """Holds what the blocks share. `length` is of the sequence that the first one last split."""
 
     job: Job
     sequence_parallel: bool

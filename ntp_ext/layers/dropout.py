@@ -19,7 +19,9 @@ from ntp_ext.comm.ordering import ordered_operator
 
 
 class Dropout(nn.Dropout):
-    """In a Trainer, a mask for `[samples, sequence, ...]` depends on the seed, the step and the
+    """Applies dropout with masks that agree wherever the ranks' activations do.
+
+    In a Trainer, a mask for `[samples, sequence, ...]` depends on the seed, the step and the
     sample's place in the global batch, and so not on the layout.
 
     Args:
@@ -56,7 +58,7 @@ def dropout_mask(like: Tensor, handle: int, p: float, sharded: bool) -> Tensor:
 
 @ordered_operator(lambda like, _: like.new_empty(like.shape))
 def uniform_noise(like: Tensor, handle: int) -> Tensor:
-    """From 0 to 1, for a replicated activation. It agrees and repeats as a mask does."""
+    """Draw noise from 0 to 1 for a replicated activation. It agrees and repeats as a mask does."""
     return _draw(like, like.dtype, Tensor.uniform_, Job.of(handle), sharded=False)
 
 
@@ -85,8 +87,8 @@ def _draw(
 
 @ordered_operator(lambda tensor, *_: torch.empty_like(tensor))
 def seed_device(tensor: Tensor, handle: int, sharded: bool) -> Tensor:
-    """Seed the GPU's generator, which is the only one that fused attention can use. The kernel
-    that takes the result cannot run before this."""
+    """Seed the GPU's generator, which is the only one that fused attention can use."""
+    # It returns a tensor so that the kernel that takes it cannot run before this.
     (seed,) = _next_seeds(Job.of(handle), sharded, count=1)
     _seed_gpu(tensor.device, seed)
     return tensor.clone()
@@ -94,7 +96,7 @@ def seed_device(tensor: Tensor, handle: int, sharded: bool) -> Tensor:
 
 @contextmanager
 def seeded_pass(job: Job, seed: int, first_sample: int) -> Iterator[None]:
-    """For a forward and backward pass over samples that begin at that place in the global batch."""
+    """Seed a forward and backward pass over the global batch's samples from `first_sample` on."""
     job.current_pass.seeded = seed, first_sample
     try:
         with torch.random.fork_rng([job.device] * (job.device.type == "cuda")):

@@ -20,7 +20,7 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class ParallelExperts(ShardedModule):
-    """Gated MLPs for tokens that a router has assigned. Each rank brings tokens of its own.
+    """Runs gated MLPs on tokens that a router has assigned. Each rank brings its own tokens.
 
     Its weights are `[experts, out, in]`, with the gate before the up projection.
 
@@ -62,7 +62,7 @@ class ParallelExperts(ShardedModule):
         self._marks = self.axis.marks(self.job.degree)
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """`tokens` is `[count, hidden]`. Each one's experts and their weights are `[count, k]`."""
+        """Run `tokens`, `[count, hidden]`, through their `choices` with `weights`, `[count, k]`."""
         job, marks, choices = self.job, self._marks, choices.long()
         places, counts = sort_choices(choices, marks[-1])
         table = routing_table(counts, job.handle, job.degree)
@@ -77,7 +77,7 @@ class ParallelExperts(ShardedModule):
         return combine(rows, weights.expand_as(choices), tokens.dtype, keep, *route)[0]
 
     def transform(self, rows: Tensor, sizes: Tensor) -> Tensor:
-        """This rank's experts on their rows, of which each has the next `sizes[expert]`."""
+        """Run this rank's experts on their rows, of which each has the next `sizes[expert]`."""
         dtype = rows.dtype
         gate, up = grouped_product(rows, self.gate_up_proj.to(dtype).mT, sizes).chunk(2, dim=-1)
         inner = (self.activation(gate) * up).to(dtype)
@@ -88,7 +88,7 @@ class ParallelExperts(ShardedModule):
 
 
 class MixtureOfExperts(nn.Module):
-    """From `[batch, sequence, hidden]` to the same, through each token's `top_k` experts.
+    """Routes each token of `[batch, sequence, hidden]` through its `top_k` experts.
 
     The ranks of a replica share out the sequence. No token is dropped.
 
@@ -151,5 +151,5 @@ class MixtureOfExperts(nn.Module):
         return gather_from_shards(output, parts, job, SEQUENCE) if is_whole else output
 
     def forget(self) -> None:
-        """What a recomputation or a failed pass leaves here would keep its activations alive."""
+        """Drop the routing of a recomputation or a failed pass, which keeps activations alive."""
         self.routing = None

@@ -14,7 +14,7 @@ MAX_GROUPS = 1024
 
 @torch.library.custom_op("ntp_ext::grouped_product", mutates_args=())
 def grouped_product(rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-    """The next `sizes[g]` of `rows` times `weights[g]`, for each `g`. `sizes` is on the host."""
+    """Multiply the next `sizes[g]` rows by `weights[g]`, for each `g`. `sizes` is on the host."""
     rows = rows.contiguous()
     if _suits_kernel(rows, *weights.shape):
         return torch._grouped_mm(rows, weights, _ends(sizes, rows.device)).contiguous()
@@ -28,7 +28,7 @@ def grouped_product(rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
 
 @torch.library.custom_op("ntp_ext::grouped_outer", mutates_args=())
 def grouped_outer(left: Tensor, right: Tensor, sizes: Tensor) -> Tensor:
-    """For each group, its rows of `left`, transposed, times its rows of `right`."""
+    """Multiply each group's rows of `left`, transposed, by its rows of `right`."""
     left, right, counts = left.contiguous(), right.contiguous(), sizes.tolist()
     if _suits_kernel(left, len(counts), left.shape[1], right.shape[1]):
         result = torch._grouped_mm(left.T, right, _ends(sizes, left.device)).contiguous()
@@ -44,10 +44,11 @@ def grouped_outer(left: Tensor, right: Tensor, sizes: Tensor) -> Tensor:
 
 
 def _suits_kernel(rows: Tensor, groups: int, *widths: int) -> bool:
-    """It wants strides of whole 16 bytes. On a GPU it is made for bf16 on Hopper and Blackwell,
-    and elsewhere waits for the GPU to learn the sizes.
+    """Tell whether torch's grouped kernel suits these operands.
 
-    A single row is left out, as it counts as contiguous whatever its stride.
+    It wants strides of whole 16 bytes. On a GPU it is made for bf16 on Hopper and Blackwell, and
+    elsewhere waits for the GPU to learn the sizes. A single row is left out, as it counts as
+    contiguous whatever its stride.
     """
     if len(rows) < 2 or any(width * rows.element_size() % 16 for width in widths):
         return False

@@ -65,7 +65,7 @@ class ColumnParallelLinear(ShardedModule):
         return torch.cat([gather_from_shards(*part, self.job) for part in parts], dim=-1)
 
     def split(self, output: Tensor) -> tuple[Tensor, ...]:
-        """The parts of a fused layer's output."""
+        """Split a fused layer's output into its parts."""
         widths = [axis.size for axis in self.axes] if self.gather_output else self._local_widths
         return tuple(output.split(widths, dim=-1))
 

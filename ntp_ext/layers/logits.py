@@ -18,13 +18,13 @@ from ntp_ext.plan import Axis
 
 
 def vocab_parallel_logsumexp(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
-    """Give `logsumexp(-1)` of the whole logits."""
+    """Return `logsumexp(-1)` of the whole logits."""
     shifted, peak = _shifted(logits, vocabulary, job)
     return _total(shifted.exp(), job).log() + peak
 
 
 def vocab_parallel_log_softmax(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
-    """Give this rank's part of `log_softmax(-1)` of the whole logits."""
+    """Return this rank's part of `log_softmax(-1)` of the whole logits."""
     shifted, _ = _shifted(logits, vocabulary, job)
     log_mass = _total(shifted.exp(), job).log().unsqueeze(-1)
     with torch.autocast(logits.device.type, enabled=False):  # which would round it
@@ -34,14 +34,14 @@ def vocab_parallel_log_softmax(logits: Tensor, vocabulary: int | Axis, job: Job)
 def vocab_parallel_log_probs(
     logits: Tensor, target: Tensor, vocabulary: int | Axis, job: Job, *, ignore_index: int = IGNORED
 ) -> Tensor:
-    """Give the log-probability of each token of `target`, and 0 for one that is ignored."""
+    """Return the log-probability of each token of `target`, and 0 for one that is ignored."""
     return -vocab_parallel_cross_entropy(
         logits, target, vocabulary, job, ignore_index=ignore_index, reduction="none"
     )
 
 
 def vocab_parallel_entropy(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
-    """Give the entropy of the softmax of the whole logits, in nats."""
+    """Return the entropy of the softmax of the whole logits, in nats."""
     shifted, _ = _shifted(logits, vocabulary, job)
     weights = shifted.exp()
     products = weights * shifted.masked_fill(weights == 0, 0)  # 0 * -inf would be NaN
@@ -51,7 +51,7 @@ def vocab_parallel_entropy(logits: Tensor, vocabulary: int | Axis, job: Job) -> 
 
 
 def vocab_parallel_argmax(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
-    """Give `argmax(-1)` of the whole logits: of several best tokens, the first."""
+    """Return `argmax(-1)` of the whole logits: of several best tokens, the first."""
     (axis,) = axes_of(vocabulary)
     part, start = own_part(logits.detach(), axis, job)
     if part.shape[-1]:
@@ -65,7 +65,7 @@ def vocab_parallel_argmax(logits: Tensor, vocabulary: int | Axis, job: Job) -> T
 
 
 def vocab_parallel_sum(terms: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
-    """Give `sum(-1)` of terms that are split as logits are, such as those of a KL divergence."""
+    """Return `sum(-1)` of terms that are split as logits are, such as those of a KL divergence."""
     part, _ = own_part(terms, vocabulary, job)
     return _total(part, job)
 
@@ -76,7 +76,7 @@ def _total(part: Tensor, job: Job) -> Tensor:
 
 
 def _shifted(logits: Tensor, vocabulary: int | Axis, job: Job) -> tuple[Tensor, Tensor]:
-    """The logits less each token's highest, so that `exp` cannot overflow, and that highest."""
+    """Return the logits less each token's highest, so `exp` cannot overflow, and that highest."""
     part, _ = own_part(logits, vocabulary, job)
     peak = part.detach().amax(-1) if part.shape[-1] else part.new_full(part.shape[:-1], -torch.inf)
     peak = all_reduce(peak.float(), job.handle, "max").nan_to_num(posinf=0, neginf=0)

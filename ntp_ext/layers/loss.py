@@ -29,7 +29,7 @@ def vocab_parallel_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """torch's `cross_entropy`, for `logits` whose last dimension is this rank's vocabulary.
+    """Compute `cross_entropy` on `logits` whose last dimension is this rank's vocabulary.
 
     It works in fp32 and exchanges four numbers a token. The mean of no targets is 0, not NaN.
     With several replicas, take the sum and divide by the tokens of the global batch.
@@ -55,7 +55,7 @@ def vocab_parallel_cross_entropy(
 def own_part(
     logits: Tensor, vocabulary: int | Axis, job: Job, tokens: Sequence[int] | None = None
 ) -> tuple[Tensor, int]:
-    """Check that `logits` are this rank's part. Gives them as a plain tensor, and their start."""
+    """Check that `logits` are this rank's part, and return them unmarked, with their start."""
     (axis,), logits = axes_of(vocabulary), unmarked(logits)
     start, stop = axis.bounds(job.degree)[job.shard]
     expected = (*(logits.shape[:-1] if tokens is None else tokens), stop - start)
@@ -73,7 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, size: int, smoothing: float, handle: int
     ) -> Tensor:
-        """`target` counts from this rank's first row."""
+        """Compute each token's loss. `target` counts from this rank's first row."""
         rows = logits.shape[-1]
         nothing = torch.zeros(target.shape, device=target.device, dtype=torch.float32)
         peak = logits.amax(-1).float() if rows else nothing - torch.inf

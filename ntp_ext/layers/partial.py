@@ -34,7 +34,7 @@ def untraced(function: F) -> F:
 
 @dataclass
 class Alarm:
-    """Goes off once, for all the logits of one model."""
+    """Warns once, for all the logits of one model."""
 
     has_rung: bool = False
 
@@ -58,7 +58,7 @@ class PartialLogits(Tensor):
     _dim: int  # counted from the end, so that broadcasting does not move it
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a plain tensor, so that a file can be loaded without this class."""
+        """Pickle as a plain tensor, so that a file can be loaded without this class."""
         return unmarked(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -93,7 +93,7 @@ class PartialLogits(Tensor):
 
 
 def marked(logits: Tensor, alarm: Alarm, dim: int = -1) -> Tensor:
-    """The same logits, which ring `alarm` if they are reduced over `dim`."""
+    """Mark logits so that they ring `alarm` if they are reduced over `dim`."""
     if not isinstance(logits, PartialLogits):  # an operation in place gives back its own tensor
         logits = logits.as_subclass(PartialLogits)
     logits._alarm, logits._dim = alarm, dim
@@ -144,7 +144,7 @@ def _is_unrelated(name: str, args: Sequence[Any]) -> bool:
 def _works_along(
     source: PartialLogits, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> bool:
-    """Whether a call is known to combine or to pick tokens of the vocabulary."""
+    """Tell whether a call is known to combine or to pick tokens of the vocabulary."""
     if name in ("__getitem__", "__setitem__"):
         return args[0] is source and _picks_tokens(source, args[1])
     if name not in DIM_ARGUMENT:
@@ -159,7 +159,7 @@ def _works_along(
 
 
 def _picks_tokens(source: PartialLogits, index: Any) -> bool:
-    """Whether an index has token numbers, or a range of them, in the vocabulary's place."""
+    """Tell whether an index has token numbers, or a range of them, in the vocabulary's place."""
     items: list[Any] = []  # one for each dimension
     everything = slice(None)
     for item in index if isinstance(index, tuple) else (index,):

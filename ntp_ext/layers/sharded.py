@@ -25,8 +25,11 @@ class Shard(NamedTuple):
 
 
 class ShardedModule(nn.Module):
-    """Takes its initial weights from the plain torch module, so a seed gives the same model at
-    every layout. Under `torch.device("meta")` it allocates nothing."""
+    """Holds this rank's shards of a module's parameters.
+
+    It takes its initial weights from the plain torch module, so a seed gives the same model at
+    every layout. Under `torch.device("meta")` it allocates nothing.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -39,8 +42,8 @@ class ShardedModule(nn.Module):
         self.job.modules[self] = None
 
     def reshard(self) -> None:
-        """Work out what `forward` needs to know of this rank's shard. If it read the axes, whose
-        rotation differs from block to block, each block would be compiled on its own."""
+        """Work out what `forward` needs to know of this rank's shard."""
+        # If `forward` read the axes, whose rotations differ, each block would be compiled anew.
 
     def _take(self, name: str, full: Tensor | None, spec: TensorSpec) -> None:
         parameter = None
@@ -51,7 +54,7 @@ class ShardedModule(nn.Module):
         self.register_parameter(name, parameter)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """In the plain module's order, so that a square weight is not misread."""
+        """Save weights in the plain module's order, so that a square one is not misread."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, spec in self.tensor_specs.items():
             if spec.transposed and prefix + name in destination:
@@ -85,7 +88,7 @@ def axes_of(features: Features) -> tuple[Axis, ...]:
 
 
 def shard_of(full: Tensor, spec: TensorSpec, job: Job, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous copy of this rank's part of a plain module's tensor."""
+    """Return a contiguous copy of this rank's part of a plain module's tensor."""
     full = full.detach().T if spec.transposed else full.detach()
     local = full.new_empty(spec.local_shape(job.degree, job.shard), dtype=dtype)
     if not spec.axes:
@@ -103,7 +106,7 @@ def declared_specs(model: nn.Module) -> Iterator[tuple[str, TensorSpec]]:
 
 
 def shards_of(model: nn.Module, job: Job) -> list[Shard]:
-    """Every parameter, a tied one once. One that no module declares is replicated."""
+    """List every parameter, a tied one once. One that no module declares is replicated."""
     declared = dict(declared_specs(model))
     shards: dict[nn.Parameter, Shard] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

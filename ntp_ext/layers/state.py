@@ -19,7 +19,7 @@ def full_tensor(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
 
 
 def joined(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
-    """Likewise with no further copy: it stays on the device, and may be a view."""
+    """Join the shards as `full_tensor` does, but on the device. The result may be a view."""
     full = local.detach()
     if spec.axes and not job.is_alone:
         parts = full.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
@@ -35,7 +35,7 @@ def joined(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
 
 
 def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
-    """A copied block comes from the first shard that has it."""
+    """Gather one axis, taking a copied block from the first shard that has it."""
     counts, end = [], 0
     for span in axis.spans(job.degree):
         counts.append(max(span.stop - end, 0))
@@ -44,7 +44,7 @@ def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
 
 
 def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
-    """The state dict of the unsharded model, on CPU. All ranks of a replica call this."""
+    """Return the state dict of the unsharded model, on CPU. All ranks of a replica call this."""
     shards = shards_of(model, job)
     if (
         job.tp_control

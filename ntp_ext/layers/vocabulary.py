@@ -12,7 +12,9 @@ from ntp_ext.plan import Axis, TensorSpec
 
 
 class VocabParallelEmbedding(ShardedModule):
-    """To tie an output layer, give a `ColumnParallelLinear` the same axis and assign the weight.
+    """Looks up embeddings whose rows are split over the ranks of a replica.
+
+    To tie an output layer, give a `ColumnParallelLinear` the same axis and assign the weight.
 
     Args:
         scale: Multiplies the result.
@@ -61,6 +63,6 @@ class VocabParallelEmbedding(ShardedModule):
 
 
 def require_tokens(tokens: Tensor, vocabulary: int) -> None:
-    """No rank owns a token outside the vocabulary, so without this it would count as zero."""
+    """Refuse a token outside the vocabulary, which no rank owns and so would count as zero."""
     inside = ((tokens >= 0) & (tokens < vocabulary)).all()
     torch._assert_async(inside, f"a token is outside the vocabulary of {vocabulary}")

@@ -45,7 +45,8 @@ def _is_stock(module: nn.Module) -> bool:
 
 
 def check_replaceable(model: Any, recipe: Recipe, must_be_stock: bool) -> None:
-    """Forward hooks on a module whose input and output stay whole are kept. Nothing else is."""
+    """Refuse to replace modules that have a forward of their own, or hooks that would be lost."""
+    # Only forward hooks on a module whose input and output stay whole are kept.
     for root in recipe.sharded:
         for path, module in model.get_submodule(root).named_modules(prefix=root):
             if (must_be_stock and not _is_stock(module)) or "forward" in vars(module):
@@ -63,7 +64,7 @@ def check_replaceable(model: Any, recipe: Recipe, must_be_stock: bool) -> None:
 
 
 def specs_of(model: nn.Module, recipe: Recipe) -> dict[str, TensorSpec]:
-    """A spec for every parameter of the plain model."""
+    """Return a spec for every parameter of the plain model."""
     specs = {
         f"{path}.{name}": spec
         for path, module in recipe.sharded.items()

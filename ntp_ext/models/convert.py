@@ -136,7 +136,7 @@ def parallelize(
 def _tensors(
     model: nn.Module, specs: dict[str, TensorSpec], job: Job, saved: SavedWeights | None, seed: int
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """This rank's parameters, and the buffers that are on the meta device, by name."""
+    """Build this rank's parameters, and the buffers that are on the meta device, by name."""
     modules = dict(model.named_modules(remove_duplicate=False))
 
     def whole(names: list[str], tensor: Tensor) -> Tensor:
@@ -172,7 +172,7 @@ def _tensors(
 
 
 def _own_config(model: Any) -> None:
-    """The caller may have built other models from the same object."""
+    """Give the model a copy of its config, which the caller's other models may share."""
     shared, own = model.config, deepcopy(model.config)
     for module in model.modules():
         if vars(module).get("config") is shared:
@@ -188,7 +188,7 @@ def check_family(model_type: object) -> None:
 
 
 def needs_mask(config: Any) -> bool:
-    """Whether padding on the right changes this model's results unless a mask marks it."""
+    """Tell whether padding on the right changes this model's results unless a mask marks it."""
     is_balanced = bool(getattr(config, "output_router_logits", False))
     return is_balanced or depends_on_length(getattr(config, "rope_parameters", None))
 
@@ -214,7 +214,7 @@ def _causal_lm_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """Takes the arguments of transformers' loss for causal models."""
+    """Compute the causal loss on sharded logits, with the arguments of transformers' own."""
     if is_whole:  # each rank still works on its own part only
         start, stop = vocabulary.bounds(job.degree)[job.shard]
         logits = logits[..., start:stop]

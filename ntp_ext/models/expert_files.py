@@ -14,7 +14,7 @@ MLP, MIXTRAL_MLP = ".mlp.", ".block_sparse_moe."
 
 
 def as_published(name: str, tensor: Tensor, model_type: str | None) -> dict[str, Tensor]:
-    """Views of a model's tensor by their keys in a file, which older readers depend on."""
+    """Split a model's tensor into views by their published keys, which older readers need."""
     if model_type not in PARTS:
         return {name: tensor}
     name = name.replace(MLP, MIXTRAL_MLP) if model_type == "mixtral" else name
@@ -30,7 +30,7 @@ def as_published(name: str, tensor: Tensor, model_type: str | None) -> dict[str,
 
 
 def find_expert(key: str) -> tuple[str, int, int] | None:
-    """The model's tensor that a key is in, the expert, and its place among that one's matrices."""
+    """Return the tensor that a key belongs to, its expert, and which of that one's matrices."""
     match = re.fullmatch(r"(.+\.experts)\.([0-9]+)\.(\w+)\.weight", key)
     for attribute, parts in (*QWEN.items(), *MIXTRAL.items()):
         if match and match[3] in parts:

@@ -36,7 +36,7 @@ def save_pretrained(
     safe_serialization: bool = True,
     dtype: torch.dtype | str | None = None,
 ) -> None:
-    """All ranks call this, and rank 0 writes. It holds one tensor at a time.
+    """Write the plain model from rank 0, one tensor at a time. All ranks call this.
 
     If writing fails, all ranks raise, and a model that was in the folder stays as it was.
 
@@ -85,7 +85,7 @@ def _raise(problem: Exception | None) -> None:
 
 
 def describe(model: Any) -> dict[str, str]:
-    """The configs of a model from `parallelize`, by file name. Other models have none.
+    """Return the configs of a model from `parallelize`, by file name. Other models have none.
 
     config.json is as transformers writes it, so that those of two runs can be compared.
     """
@@ -107,7 +107,7 @@ def describe(model: Any) -> dict[str, str]:
 
 
 def export_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    """The type that a user named, in our words or in torch's."""
+    """Parse a dtype that a user named, such as "bf16" or "bfloat16"."""
     for name, known in DTYPES.items():
         if dtype in (name, known, _name_of(known)):
             return known
@@ -119,7 +119,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 class ModelFolder:
-    """Files are written aside, and replace the folder's model only once all are there.
+    """Writes a model's files aside, and replaces the folder's model only once all are there.
 
     Attributes:
         files: The names of the tensors that go into each file.
@@ -133,7 +133,7 @@ class ModelFolder:
         max_shard_size: int | str,
         dtype: torch.dtype | str | None = None,
     ) -> None:
-        """`blanks` have each tensor's shape and dtype, and `texts` are from `describe`."""
+        """Plan the files. `blanks` have each shape and dtype, and `texts` are from `describe`."""
         from huggingface_hub import split_state_dict_into_shards_factory
 
         self._path = path
@@ -166,7 +166,7 @@ class ModelFolder:
 
     @contextmanager
     def tidy(self) -> Iterator[None]:
-        """A failure leaves nothing new behind."""
+        """Remove whatever is new if the block fails."""
         try:
             yield
         except (OSError, ValueError) as error:

@@ -17,7 +17,7 @@ NORMS = "input", "post_attention", "pre_feedforward", "post_feedforward"
 
 
 class RotaryAttention(ParallelAttention):
-    """Is called as transformers' module is, which cannot run with no head or with uneven groups."""
+    """Replaces transformers' attention, which cannot run with no head or with uneven groups."""
 
     def forward(  # type: ignore[override]
         self,
@@ -26,7 +26,7 @@ class RotaryAttention(ParallelAttention):
         attention_mask: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        """Padding, packed sequences and sliding windows all arrive in `attention_mask`."""
+        """Attend under `attention_mask`, which carries padding, packing and sliding windows."""
         cos, sin = (table.unsqueeze(1) for table in position_embeddings)
 
         def rotate(heads: Tensor) -> Tensor:

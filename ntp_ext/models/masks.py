@@ -44,7 +44,7 @@ def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> 
 
 
 class _Chooser:
-    """The labels stop at the whole model, and the mask is made in its base model."""
+    """Picks the base model's mask for each call, from labels that only the whole model gets."""
 
     def __init__(self, model: Any, knows_packing: bool) -> None:
         self._knows_packing = knows_packing
@@ -64,7 +64,7 @@ class _Chooser:
         _select(base.config, STOCK)
 
     def _kind_and_mask(self, args: Any, kwargs: dict[str, Any]) -> tuple[str, Tensor | None]:
-        """Given any mask, transformers does not look for packed sequences."""
+        """Choose a mask function, and any mask that stops transformers from looking for packing."""
         tokens = args[0] if args else kwargs.get("input_ids")
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         if (embeddings := kwargs.get("inputs_embeds")) is not None:
@@ -82,7 +82,7 @@ class _Chooser:
         return STOCK, None
 
     def _needs(self, real: Tensor) -> bool:
-        """Whether padding must be hidden: from a real token after it, or from the loss."""
+        """Tell whether padding must be hidden: from a real token after it, or from the loss."""
         if real.all():
             return False
         # With no call noted, as when `forward` is called by name, the labels are unknown.
@@ -109,7 +109,7 @@ def sequence_starts(positions: Tensor) -> Tensor:
 
 
 def _causal(**options: Any) -> Tensor | None:
-    """Give no mask but a window's, unless the model adds a pattern that may look ahead."""
+    """Return no mask but a window's, unless the model adds a pattern that may look ahead."""
     if options.get("allow_is_causal_skip"):
         options["attention_mask"] = None
     return _sdpa_mask(**options)

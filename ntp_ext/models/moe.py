@@ -45,7 +45,7 @@ def _mlp(balancing: float, plain: Any, index: int, job: Job, ffn_block: int | No
 
 
 class SparseMlp(MixtureOfExperts):
-    """A shared expert sees every token, so it is tensor-parallel like any dense MLP."""
+    """Adds any shared expert, which sees every token and so is split like a dense MLP."""
 
     def __init__(
         self, plain: Any, index: int, job: Job, ffn_block: int | None, balancing: float
@@ -76,7 +76,7 @@ class SparseMlp(MixtureOfExperts):
 
 
 def take_over_balancing(model: Any) -> None:
-    """transformers would take the loss from the router's logits, of which a rank has only some."""
+    """Compute the balancing loss in place of transformers, which needs all the router's logits."""
     is_asked = model.config.output_router_logits
     model.register_forward_pre_hook(partial(_without_logits, is_asked), with_kwargs=True)
     if balanced_layers(model):

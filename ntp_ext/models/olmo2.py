@@ -16,7 +16,7 @@ from ntp_ext.plan import Axis, TensorSpec
 
 
 class Gain(ShardedModule):
-    """The weight of an RMS norm over a sharded axis."""
+    """Holds the weight of an RMS norm over a sharded axis."""
 
     weight: nn.Parameter
 

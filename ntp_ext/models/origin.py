@@ -28,7 +28,7 @@ LARGEST_FILE = 16 << 20  # but for a tokenizer's
 
 
 def side_files(repository: Repository) -> list[str]:
-    """The names of the files beside its weights."""
+    """List the files beside a repository's weights."""
     return [
         name
         for name, size in sorted(repository.sizes.items())
@@ -50,14 +50,14 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
 
 
 def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
-    """All but the two configs, which describe the model as it now is."""
+    """Write all side files but the two configs, which describe the model as it now is."""
     for name in files.keys() - {CONFIG, GENERATION}:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(files[name])
 
 
 def origin_of(model: Any) -> dict[str, bytes]:
-    """The side files of a model's source. They are read once, as the folder may go or change."""
+    """Return the side files of a model's source, read once as the folder may go or change."""
     if "_origin" not in vars(model):
         model._origin = {}
         with suppress(OSError, ValueError):  # `name_or_path` can be anything
@@ -67,7 +67,7 @@ def origin_of(model: Any) -> dict[str, bytes]:
 
 
 def _find(name: str) -> dict[str, bytes]:
-    """For a model that transformers loaded, which does not say from which commit."""
+    """Find the side files of a model that transformers loaded, whose commit is not known."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     if Path(name).is_dir():
@@ -82,7 +82,7 @@ def _find(name: str) -> dict[str, bytes]:
 
 
 def to_carry(origin: Mapping[str, bytes], target: Path) -> dict[str, bytes]:
-    """The files that will not spoil a tokenizer that the program saves in `target` itself."""
+    """Pick the files that will not spoil a tokenizer that the program saves in `target` itself."""
     left_out = {name for name in origin if (target / name).exists()}
     if (target / "tokenizer_config.json").exists():
         left_out |= set(filter(is_tokenizers, origin))
@@ -93,7 +93,7 @@ def to_carry(origin: Mapping[str, bytes], target: Path) -> dict[str, bytes]:
 
 
 def carry_over(source: bytes | None, config: Any) -> str:
-    """The text of a config or a generation config, as near to its `source` as is true."""
+    """Return the text of a config or a generation config, as near to its `source` as is true."""
 
     def standard(fields: Fields) -> Fields:
         return _fields(type(config).from_dict(json.loads(json.dumps(fields))))
@@ -112,7 +112,7 @@ def _fields(config: Any) -> Fields:
 
 
 def _merge(text: str, now: Fields, standard: Callable[[Fields], Fields]) -> str | None:
-    """None if the result would not read back as `now`."""
+    """Edit a config's `text` to say `now`, or return None if it would not read back so."""
     source = json.loads(text)
     before = standard(source)
     changed = {key: now[key] for key in now if key not in before or before[key] != now[key]}
@@ -131,6 +131,6 @@ def _merge(text: str, now: Fields, standard: Callable[[Fields], Fields]) -> str 
 
 
 def with_dtype(config: Fields, dtype: str) -> Fields:
-    """Under whichever names the config has for it."""
+    """Set a config's dtype, under whichever names the config has for it."""
     keys = [key for key in ("dtype", "torch_dtype") if key in config]
     return config | dict.fromkeys(keys or ["dtype"], dtype)

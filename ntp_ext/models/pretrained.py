@@ -61,7 +61,7 @@ def from_pretrained(
 
 
 def blank_model(config: Any, folder: Path) -> Any:
-    """A model on the meta device, with the generation settings and side files of `folder`."""
+    """Build a model on the meta device, with the generation settings and side files of `folder`."""
     from transformers import AutoModelForCausalLM, GenerationConfig
 
     with torch.device("meta"):
@@ -78,7 +78,7 @@ def blank_model(config: Any, folder: Path) -> Any:
 
 
 def default_kernels(config: Any) -> Any:
-    """A copy that names no kernel, which may not be installed: sharded layers have their own."""
+    """Copy a config without its kernels, which may not be installed and are replaced anyway."""
     config = deepcopy(config)
     config._attn_implementation = config._experts_implementation = None
     return config

@@ -13,7 +13,7 @@ from ntp_ext.plan import Axis
 
 
 class Recipe(NamedTuple):
-    """The parallel version of a model, by module path. Parameter names must stay as they are.
+    """Describes a model's parallel version, by module path. Parameter names must not change.
 
     Attributes:
         sharded: Modules to put in place of the model's. They are built on the meta device.
@@ -33,7 +33,7 @@ Family = Callable[[Any, Job, int | None], Recipe]  # from the model, the job and
 
 
 def vocabulary_recipe(model: Any, job: Job, blocks: str) -> Recipe:
-    """A start for any recipe: the embedding and the output layer."""
+    """Start a recipe with the embedding and the output layer."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     paths = {module: path for path, module in model.named_modules()}
     size, hidden = embedding.num_embeddings, embedding.embedding_dim
@@ -52,9 +52,10 @@ def vocabulary_recipe(model: Any, job: Job, blocks: str) -> Recipe:
 
 
 def ffn_axis(width: int, index: int, ffn_block: int | None) -> Axis:
+    """Return the axis of layer `index`'s FFN, in blocks of `ffn_block` or a default size."""
     return Axis(width, default_block(width) if ffn_block is None else ffn_block, rotation=index)
 
 
 def default_block(size: int) -> int:
-    """Up to 64 features, which suits matrix units, but few enough to leave 128 blocks to share."""
+    """Choose up to 64 features, which suits matrix units, but leave 128 blocks to share."""
     return max(block for block in (1, 2, 4, 8, 16, 32, 64) if block == 1 or size >= 128 * block)

@@ -15,7 +15,7 @@ CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_
 
 
 class Repository:
-    """Files are downloaded when they are asked for.
+    """Gives access to a model's files, and downloads each when it is asked for.
 
     Args:
         member: With it, all workers of the job, and those that join it, get the same commit.
@@ -46,7 +46,7 @@ class Repository:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Of all its files by name, or of those in the cache if the Hub is out of reach."""
+        """Return each file's size by name, for only the cached ones if the Hub is out of reach."""
         from huggingface_hub import HfApi, is_offline_mode
         from huggingface_hub.hf_api import RepoFile
 
@@ -66,7 +66,7 @@ class Repository:
         return sizes
 
     def first(self, *files: str) -> str | None:
-        """The first of `files` that it has. An outage does not pass for having none."""
+        """Return the first of `files` that exists. If none does, raise for any outage."""
         found = next((file for file in files if file in self.sizes), None)
         if not found and self._outage:
             raise OSError(
@@ -76,7 +76,7 @@ class Repository:
         return found
 
     def get(self, file: str) -> Path:
-        """The path of a file, which is downloaded unless the cache has it."""
+        """Return the path of a file, which is downloaded unless the cache has it."""
         from transformers.utils.hub import cached_file
 
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
@@ -106,7 +106,7 @@ class Repository:
         raise ValueError(f"the model {self.name} has no {CONFIG}")
 
     def _refuse_adapter(self, has_one: bool) -> None:
-        """transformers applies it if peft is installed, so the weights alone are another model."""
+        """Refuse a PEFT adapter, which transformers would apply on top of the weights."""
         if has_one:
             raise ValueError(
                 f"the model {self.name} has a PEFT adapter ({ADAPTER}): "

@@ -19,14 +19,14 @@ from ntp_ext.models.masks import sequence_starts
 
 
 def depends_on_length(rope: object) -> bool:
-    """Whether a rope's frequencies do, given its type, its parameters, or those by layer type."""
+    """Tell whether a rope's frequencies depend on length, from its type or its parameters."""
     if isinstance(rope, Mapping):
         return any(map(depends_on_length, rope.values()))
     return rope in ("dynamic", "longrope")
 
 
 def take_over_rotary(model: Any, blocks: Sequence[nn.Module]) -> None:
-    """Make such embeddings treat each sequence alone. Call it before `take_over_masks`."""
+    """Make length-dependent ropes treat each sequence alone. Call it before `take_over_masks`."""
     base, in_blocks = model.base_model, {module for block in blocks for module in block.modules()}
     for path, module in model.named_modules():
         if not depends_on_length(getattr(module, "rope_type", None)):
@@ -70,7 +70,7 @@ class _Rotary:
         self._call = {}
 
     def is_faithful(self) -> bool:
-        """Whether the module's own tables are the same, which another family's need not be."""
+        """Tell whether our tables match the module's own, which another family's need not."""
         module, like = deepcopy(self._module), self._module.inv_freq.float()
         for length in 2, 2 * self._context:  # the short one first makes it forget earlier calls
             positions = torch.tensor([[1, length - 1]], device=like.device)
@@ -81,7 +81,7 @@ class _Rotary:
         return True
 
     def _lengths(self, positions: Tensor) -> Tensor:
-        """For each row, or for each token if sequences may be packed, its sequence's length."""
+        """Return the sequence length of each row, or of each token if sequences may be packed."""
         mask = self._call.get("attention_mask")
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             sequence = sequence_starts(positions).cumsum(-1)
@@ -102,7 +102,7 @@ class _Rotary:
         return (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
 
     def _stretched(self, lengths: Tensor) -> Tensor:
-        """The frequencies of dynamic NTK scaling, which raises the base as a sequence grows."""
+        """Return the frequencies of dynamic NTK scaling, whose base grows with the sequence."""
         rope, dim = self._module.config.rope_parameters, 2 * len(self._module.inv_freq)
         growth = rope["factor"] * lengths / self._context - (rope["factor"] - 1)
         base = rope["rope_theta"] * growth ** (dim / (dim - 2))

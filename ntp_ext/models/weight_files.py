@@ -24,7 +24,7 @@ Headers = dict[str, tuple[tuple[int, ...], str]]  # shapes, and types as safeten
 
 
 def find_weights(repository: Repository, config: Any) -> list[Path]:
-    """The files that transformers would load, once they have been downloaded."""
+    """Download the weight files that transformers would load, and return their paths."""
     if not (name := getattr(config, "transformers_weights", None) or repository.first(*USUAL)):
         raise ValueError(
             f"cannot load the weights of {repository.name}: it has none of {', '.join(USUAL)}"
@@ -40,7 +40,7 @@ def find_weights(repository: Repository, config: Any) -> list[Path]:
 
 
 class SafetensorsFile:
-    """It is mapped anew for each tensor, so the pages that were read go when the tensor does."""
+    """Reads a safetensors file, mapped anew for each tensor so that its pages go with it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -57,7 +57,7 @@ class SafetensorsFile:
 
 
 class TorchFile:
-    """Likewise, unless it is in the format from before torch 1.6, which must be held whole."""
+    """Reads a `torch.save` file, mapped for each tensor, or held whole if from before torch 1.6."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -32,7 +32,7 @@ class _Place(NamedTuple):
 
 
 class SavedWeights:
-    """A transformers folder's weights. A tensor is mapped, and only what is used is read."""
+    """Reads a transformers folder's weights. Tensors are mapped, so only what is used is read."""
 
     def __init__(self, folder: Path, model: Any) -> None:
         if not folder.is_dir():
@@ -52,7 +52,7 @@ class SavedWeights:
         return name in self._experts
 
     def check(self, model: Any) -> None:
-        """transformers only warns of these, and goes on with random weights or without some."""
+        """Refuse missing, extra, misshapen or quantized weights, where transformers only warns."""
         tensors, model_has = model.state_dict(keep_vars=True), f"the model {self._folder} has"
         saved = {tensors[name] for name in (*self._places, *self._experts) if name in tensors}
         for name, tensor in tensors.items():
@@ -71,13 +71,13 @@ class SavedWeights:
                 raise ValueError(f"{model_has} a parameter with no known sharding: {name}")
 
     def alike(self, names: list[str]) -> list[list[str]]:
-        """Tied `names`, each on its own if they are all saved and not the same."""
+        """Group tied `names` as one, or each on its own if all are saved and they differ."""
         saved = [name for name in names if name in self._places]
         is_one = all(self._digest(saved[0]) == self._digest(name) for name in saved[1:])
         return [names] if is_one or saved != names else [[name] for name in names]
 
     def read(self, names: list[str]) -> Tensor:
-        """A tied weight is saved under any of its `names`."""
+        """Read a tied weight under whichever of its `names` it is saved."""
         return next(self._places[name] for name in names if name in self._places).read()
 
     def read_experts(self, name: str, experts: range) -> Tensor:
@@ -105,7 +105,7 @@ class SavedWeights:
             raise ValueError(f"the model {self._folder} has {name} twice")
 
     def _expected(self, name: str) -> list[tuple[_Place, tuple[int, ...]]]:
-        """Where a tensor is saved, and the shape that each such place must have."""
+        """List where a tensor is saved, and the shape that each such place must have."""
         if name not in self._experts:
             return [(self._places[name], tuple(self._shapes[name]))] if name in self._places else []
         (experts, rows, columns), places = self._shapes[name], self._experts[name]
@@ -120,7 +120,7 @@ class SavedWeights:
 
 
 def initial_tensor(model: Any, modules: Mapping[str, nn.Module], name: str, seed: int) -> Tensor:
-    """A parameter or a buffer as the model's own rules make it, from a seed of its own.
+    """Initialize a parameter or a buffer by the model's own rules, from a seed of its own.
 
     Args:
         modules: The plain model's, by path.

@@ -15,7 +15,7 @@ PIECE_BYTES = 4 << 20
 
 
 class TensorWriter:
-    """The file is a length, a header of that length in JSON, and the tensors' bytes end to end."""
+    """Writes a safetensors file: a length, a JSON header of that length, and the tensors' bytes."""
 
     def __init__(self, path: Path, blanks: Mapping[str, Tensor]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -37,7 +37,7 @@ class TensorWriter:
         self._starts = {name: 8 + len(text) + offset for name, offset in offsets.items()}
 
     def write(self, name: str, tensor: Tensor) -> None:
-        """Write it in its blank's type, in pieces, so that it is never copied whole."""
+        """Write a tensor in its blank's type, in pieces, so that it is never copied whole."""
         rows = torch.atleast_1d(tensor.detach())
         with self._path.open("r+b") as file:
             file.seek(self._starts[name])
@@ -50,6 +50,6 @@ class TensorWriter:
 
 @cache
 def dtype_code(dtype: torch.dtype) -> str:
-    """The name that safetensors has for a type."""
+    """Return the name that safetensors has for a type."""
     name: str = json.loads(save({"": torch.empty(0, dtype=dtype, device="cpu")})[8:])[""]["dtype"]
     return name

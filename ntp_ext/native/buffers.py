@@ -10,7 +10,7 @@ Array = Any  # a tensor, or whatever speaks DLPack, as CuPy's and NumPy's arrays
 
 
 def borrow(array: Array, written: bool) -> Tensor:
-    """The same memory. On a GPU, torch's current stream waits for that of the array's library."""
+    """View an array as a tensor. On a GPU, torch's current stream waits for its library's."""
     if isinstance(array, Tensor):
         return array
     if not hasattr(array, "__dlpack__"):
@@ -35,7 +35,7 @@ def give_back(array: Array, tensor: Tensor) -> None:
 
 
 def address(tensor: Tensor, device: torch.device, numel: int = 0) -> int:
-    """Where `tensor` starts, given that it is dense, on `device` and at least `numel` long.
+    """Return where `tensor` starts, once it proves dense, on `device` and at least `numel` long.
 
     On a GPU, its memory is also kept from reuse until the current stream is done with it.
     """

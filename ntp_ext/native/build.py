@@ -13,9 +13,12 @@ except ModuleNotFoundError as error:
 
 
 class BuildInfo(NamedTuple):
+    """Names the CUDA version and architectures that the core was built for, if any."""
+
     cuda_version: str | None
     cuda_architectures: list[str]
 
 
 def build_info() -> BuildInfo:
+    """Return what the compiled core was built for."""
     return BuildInfo(core.cuda_version, core.cuda_architectures.split())

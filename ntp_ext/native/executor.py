@@ -16,7 +16,7 @@ from ntp_ext.plan.rounds import Kernel, Round, Rows
 
 
 class Streams(NamedTuple):
-    """The sync's side streams, which a CPU has none of."""
+    """Holds the sync's side streams, which a CPU has none of."""
 
     kernels: torch.cuda.Stream | None = None
     exchange: torch.cuda.Stream | None = None

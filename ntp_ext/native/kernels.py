@@ -19,20 +19,20 @@ MAX_BLOCKS = 1024  # enough to fill any GPU
 
 
 class SquareSum:
-    """A running fp64 sum of squares. Kernels that add to it must share a stream."""
+    """Keeps a running fp64 sum of squares. Kernels that add to it must share a stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.partials = torch.zeros(MAX_BLOCKS, dtype=torch.float64, device=device)
 
     def take(self) -> Tensor:
-        """The total so far; the sum then starts again."""
+        """Return the total so far, and start the sum again."""
         total = self.partials.sum()
         self.partials.zero_()
         return total
 
 
 class SegmentTable:
-    """Moves between two flat buffers of fp32 or bf16, prepared once for many launches.
+    """Holds moves between two flat buffers of fp32 or bf16, prepared once for many launches.
 
     Moves with overlapping destinations are summed in the order given, in fp32, and rounded once.
     `max_sms` caps how much of a GPU a launch takes.
@@ -52,13 +52,13 @@ class SegmentTable:
         self._run(dst, src, False, squares)
 
     def add(self, dst: Array, src: Array, squares: SquareSum | None = None) -> None:
-        """Like `copy`, but each sum starts from what the destination holds."""
+        """Add the moves' sources to their destinations, and the results' squares to `squares`."""
         self._run(dst, src, True, squares)
 
     def bind(
         self, dst: Tensor, src: Tensor, squares: SquareSum | None = None, *, add: bool = False
     ) -> Callable[[], None]:
-        """`copy` or `add`, checked once for many launches. The tensors must not be resized."""
+        """Return a `copy` or `add` that is checked only once. The tensors must not be resized."""
         table, device = self._table, self._words.device
         if not table.segments:
             return lambda: None

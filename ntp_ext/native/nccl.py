@@ -17,7 +17,7 @@ ABORT_SECONDS = 60.0  # far more than any teardown takes on a working GPU
 
 
 class Nccl:
-    """An NCCL library. By default, the one that torch loaded."""
+    """Loads an NCCL library, by default the one that torch loaded."""
 
     def __init__(self, path: str = "libnccl.so.2") -> None:
         self.library = core.NcclLibrary(path)
@@ -32,7 +32,7 @@ class Nccl:
 
 
 class NcclGroup:
-    """One non-blocking communicator.
+    """Wraps one non-blocking NCCL communicator.
 
     Args:
         id_: A unique id, or several joined, whose makers then share the work of connecting.
@@ -82,7 +82,7 @@ class NcclGroup:
 
     @staticmethod
     def abort(groups: Sequence[NcclGroup]) -> None:
-        """Abort them together, and wait for that unless the GPU is broken and it may never end."""
+        """Abort `groups` together, and wait unless the GPU is broken and that may never end."""
         core.NcclCommunicator.abort([group._core for group in groups])
         deadline = time.monotonic() + ABORT_SECONDS
         for group in groups:

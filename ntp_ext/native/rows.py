@@ -13,7 +13,7 @@ MAX_GRID = 2**31 - 1  # a block for each token, as nothing else needs the GPU me
 
 
 class Rows(NamedTuple):
-    """A row for each choice of each token.
+    """Locates a row for each choice of each token.
 
     `places` is `[tokens, top_k]`, and counts on from the rows of `first` into those of `second`.
     """
@@ -29,7 +29,7 @@ def has_kernels(*dtypes: torch.dtype) -> bool:
 
 
 def counting_sort(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Give each choice's place in a stable sort, and how often each expert was chosen.
+    """Return each choice's place in a stable sort, and how often each expert was chosen.
 
     Choices that name no expert are placed last, and have one more count.
     """

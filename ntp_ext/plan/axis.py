@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 @dataclass(frozen=True)
 class Axis:
-    """`size` features, shared out as evenly as whole blocks allow and in rank order.
+    """Splits `size` features in rank order, as evenly as whole blocks allow.
 
     Args:
         size: Features in the unsharded dimension.
@@ -32,7 +32,7 @@ class Axis:
             raise ValueError(f"copied blocks must be whole in {self}")
 
     def marks(self, degree: int) -> list[int]:
-        """Shard `s` gets the units `marks[s]` to `marks[s + 1]`: blocks, or else their readers."""
+        """Return the cuts in blocks or readers: shard `s` gets `marks[s]` to `marks[s + 1]`."""
         each, spare = divmod(-(-self.size // self.block) * self.readers, degree)
         first = self.rotation * spare
         counts = [each + ((shard - first) % degree < spare) for shard in range(degree)]
@@ -40,15 +40,15 @@ class Axis:
 
     @lru_cache(maxsize=4096)  # noqa: B019  (an axis is four numbers)
     def spans(self, degree: int) -> tuple[range, ...]:
-        """The features that each shard holds. A span may be empty."""
+        """Return the features that each shard holds. A span may be empty."""
         return tuple(range(*each) for each in self.bounds(degree))
 
     def bounds(self, degree: int) -> list[tuple[int, int]]:
-        """Give each span's start and stop, with no cache, for code that a compiler traces."""
+        """Return each span's start and stop, with no cache, for code that a compiler traces."""
         return [self.edges(*units) for units in pairwise(self.marks(degree))]
 
     def edges(self, start: int, stop: int) -> tuple[int, int]:
-        """Of the features that go with the units from one mark to the next."""
+        """Return the bounds of the features that go with the units from `start` to `stop`."""
         first = start // self.readers
         end = -(-stop // self.readers) if stop > start else first
         return min(first * self.block, self.size), min(end * self.block, self.size)
@@ -56,7 +56,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention heads, split by query head. KV heads are copied to wherever their queries are."""
+    """Splits attention by query head, and copies KV heads to wherever their queries are."""
 
     query: int
     kv: int
@@ -76,7 +76,7 @@ class Heads:
         return Axis(self.kv * self.dim, self.dim, self.rotation, readers=self.query // self.kv)
 
     def pairing(self, degree: int, shard: int) -> list[int]:
-        """For each query head of a shard, the index of its KV head among that shard's."""
+        """Return, for each query head of a shard, the index of its KV head in that shard."""
         start, stop = self.query_axis.marks(degree)[shard : shard + 2]
         group = self.query // self.kv
         return [head // group - start // group for head in range(start, stop)]

@@ -22,7 +22,7 @@ WORTH_TELLING = 1.03
 
 
 class Balancer:
-    """Every rank has one and gives it the same figures, so all come to the same shares.
+    """Sets batch shares from measured speeds. All ranks feed theirs alike, and so agree.
 
     Args:
         planned: Each replica's relative speed, by the plan.
@@ -57,7 +57,7 @@ class Balancer:
         self._rest = self._last_rest = 0
 
     def shares(self, samples: int, available: int | None = None) -> list[int]:
-        """Of a batch of `samples`, of which the end of the data may leave only some."""
+        """Share out a batch of `samples`, or only those `available` at the end of the data."""
         shares = self._shares(samples, self.speeds, self.balance)
         if available is not None and available < sum(shares):
             return self.whole_shares(available)
@@ -67,7 +67,7 @@ class Balancer:
         return self._shares(samples, self.speeds, "fixed")
 
     def lags(self, shares: Sequence[int], seconds: Sequence[float]) -> list[float | None]:
-        """What power has to make up for each replica, where a step tells.
+        """Return the lag that power has to make up for each replica, or None if it is not known.
 
         That is its time for a sample over a full replica's. If shares cannot move back to it, it
         is only its time for its share.
@@ -110,7 +110,7 @@ class Balancer:
     def alternative(
         self, samples: int, layout: Layout, sync: float
     ) -> tuple[Balance, int | None, float] | None:
-        """A faster way, if any: its policy, the replica that it drops, and its speed-up.
+        """Find a faster policy, and return it with the replica that it drops and its speed-up.
 
         Args:
             sync: The exposed sync, as a fraction of the slowest replica's compute time.
@@ -192,7 +192,7 @@ class Balancer:
 def _gain(
     old: Sequence[int], new: Sequence[int], window: Sequence[Sequence[float]], errors: float
 ) -> float:
-    """In samples a second, by new shares over these steps; 0 if within so many standard errors."""
+    """Return the log speed-up of `new` shares over `old`, or 0 within `errors` standard errors."""
     gains = [
         math.log(_finish(old, speeds) / sum(old) * sum(new) / _finish(new, speeds))
         for speeds in window
@@ -201,7 +201,7 @@ def _gain(
 
 
 def _beyond_noise(gains: Sequence[float], errors: float) -> float:
-    """Give the mean gain, or 0 if it is within so many standard errors of none."""
+    """Return the mean gain, or 0 if it is within so many standard errors of none."""
     return mean if (mean := fmean(gains)) > errors * stdev(gains) / len(gains) ** 0.5 else 0
 
 

@@ -11,7 +11,7 @@ from ntp_ext.plan.tensor import TensorSpec
 
 
 def split_batch(samples: int, speeds: Sequence[float]) -> list[range]:
-    """Each replica's samples, chosen so that the last replica to finish does so soonest."""
+    """Choose each replica's samples so that the last replica to finish does so soonest."""
     if not speeds or not all(0 < speed < math.inf for speed in speeds):
         raise ValueError(f"replica speeds must be positive and finite, not {list(speeds)}")
     total = sum(speeds)
@@ -26,7 +26,7 @@ def split_batch(samples: int, speeds: Sequence[float]) -> list[range]:
 
 
 def shrink_batch(quotas: Sequence[int], speeds: Sequence[float]) -> list[int]:
-    """How much of its quota each replica takes, for the most samples a second.
+    """Choose how much of its quota each replica takes, for the most samples a second.
 
     Each takes at least what it can do while the fastest does a full quota, and one sample.
     """
@@ -46,7 +46,7 @@ def shrink_batch(quotas: Sequence[int], speeds: Sequence[float]) -> list[int]:
 
 
 def busiest_work(matrices: Iterable[tuple[TensorSpec, float]], degree: int) -> float:
-    """Multiplications for a token, if each product waits for the rank with most of its matrix.
+    """Count a token's multiplications, if each product waits for the rank with most of it.
 
     Args:
         matrices: Each with the share of all tokens that meets it.

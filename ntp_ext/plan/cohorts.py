@@ -23,7 +23,7 @@ Cohort = tuple[int, ...]
 
 
 class Share(NamedTuple):
-    """A fraction of the gradient, out of `WHOLE`, and the replica at the other end."""
+    """Names a fraction of the gradient, out of `WHOLE`, and the replica at the other end."""
 
     replica: int
     start: int
@@ -31,7 +31,7 @@ class Share(NamedTuple):
 
 
 class Hop(NamedTuple):
-    """A replica gives `up` away, and adds `down` to its own. The sums return the same way."""
+    """Lists what a replica sends (`up`) and adds to its own (`down`). Sums return the same way."""
 
     up: list[Share]
     down: list[Share]
@@ -39,7 +39,7 @@ class Hop(NamedTuple):
 
 @dataclass(frozen=True)
 class Grouping:
-    """Replicas grouped into cohorts of one degree each.
+    """Groups replicas into cohorts of one degree each.
 
     Every cohort reduce-scatters, sends each piece to its owner, gets the sum back and
     all-gathers. With `hub`, the first cohort is too large to own pieces one replica apiece:
@@ -60,11 +60,11 @@ class Grouping:
 
     @property
     def hub_replicas(self) -> Cohort:
-        """The replicas that all-reduce, in the order of their communicator."""
+        """Return the replicas that all-reduce, in the order of their communicator."""
         return self.cohorts[0] if self.hub and len(self.cohorts[0]) > 1 else ()
 
     def hops(self, replica: int) -> list[Hop]:
-        """What `replica` does on the way to the full sum. All replicas get as many hops."""
+        """List the hops of `replica` on the way to the full sum. All replicas get as many."""
         index = next(i for i, cohort in enumerate(self.cohorts) if replica in cohort)
         hops = []
         if any(len(cohort) > 1 for cohort in self.cohorts[self.hub :]):
@@ -76,7 +76,7 @@ class Grouping:
         return hops
 
     def owned(self, replica: int) -> Share:
-        """The sums that `replica` answers for. Every element has exactly one such replica."""
+        """Return the sums that `replica` owns. Every element has exactly one owner."""
         for cohort, section in zip(self.cohorts, self._sections, strict=False):
             if replica in cohort:
                 return _divide(section, cohort)[cohort.index(replica)]
@@ -84,7 +84,7 @@ class Grouping:
 
     @cached_property
     def load(self) -> float:
-        """What the busiest rank sends, when shards are even."""
+        """Return what the busiest rank sends, when shards are even."""
         sends = [2.0 * len(cohort) - 1 for cohort in self.cohorts]
         if self.hub:
             deposits = dict.fromkeys(self.cohorts[0], 0.0)
@@ -98,7 +98,7 @@ class Grouping:
 
     @property
     def peers(self) -> int:
-        """About the most replicas that one replica outside a hub talks to in a hop."""
+        """Estimate the most replicas that one replica outside a hub talks to in a hop."""
         sizes = [len(cohort) for cohort in self.cohorts[self.hub :]]
         if self.hub:
             return max(sizes, default=1) - 1
@@ -110,7 +110,7 @@ class Grouping:
 
     @cached_property
     def _ownership(self) -> list[float]:
-        """Each cohort's share of the sums, filled up to one level of load per rank."""
+        """Return each cohort's share of the sums, filled up to one level of load per rank."""
         ranks = self._rank_counts
         if len(ranks) <= 2:  # either end sends the same whoever owns, so only the adding counts
             return [count / sum(ranks) for count in ranks]
@@ -125,7 +125,7 @@ class Grouping:
 
     @cached_property
     def _sections(self) -> list[tuple[int, int]]:
-        """The fraction that each cohort owns."""
+        """Return the fraction that each cohort owns."""
         if self.hub:
             return [(0, WHOLE)]
         edges = [round(WHOLE * share) for share in accumulate(self._ownership[:-1], initial=0.0)]
@@ -133,7 +133,7 @@ class Grouping:
 
     @cached_property
     def _windows(self) -> list[Cohort]:
-        """The hub replicas that each other cohort adds into. Windows go round the hub."""
+        """Return the hub replicas that each other cohort adds into. Windows go round the hub."""
         hub, windows, start = self.cohorts[0], [], 0
         for cohort in self.cohorts[1:]:
             width = min(len(hub), len(cohort) * MAX_PEERS)
@@ -181,7 +181,7 @@ def _divide(section: tuple[int, int], replicas: Cohort) -> list[Share]:
 
 
 def _meet(section: tuple[int, int], home: Cohort, replica: int, other: Cohort) -> list[Share]:
-    """With `section` divided among both groups: who in `other` has the part that `replica` has."""
+    """Divide `section` in both cohorts, and find who in `other` has the part of `replica`."""
     _, start, stop = _divide(section, home)[home.index(replica)]
     return [
         Share(share.replica, max(share.start, start), min(share.stop, stop))
@@ -191,7 +191,7 @@ def _meet(section: tuple[int, int], home: Cohort, replica: int, other: Cohort) -
 
 
 def traffic_floor(layout: Layout) -> float:
-    """The least load on the busiest rank under any scheme without in-network reduction."""
+    """Return the least load on the busiest rank under any scheme without in-network reduction."""
     replicas = len(layout.degrees)
     if replicas == 1:
         return 0.0
@@ -199,7 +199,7 @@ def traffic_floor(layout: Layout) -> float:
 
 
 def choose_grouping(layout: Layout) -> Grouping:
-    """The grouping that puts the least load on the busiest rank and keeps peers few."""
+    """Choose the grouping that puts the least load on the busiest rank and keeps peers few."""
     replicas = range(len(layout.degrees))
     if len(set(layout.degrees)) == 1:
         return Grouping(layout, (tuple(replicas),), hub=True)
@@ -211,7 +211,7 @@ def choose_grouping(layout: Layout) -> Grouping:
 
 
 def _candidates(layout: Layout) -> Iterator[Grouping]:
-    """Replicas grouped by degree, and split further for each bound on a cohort's load."""
+    """Yield groupings by degree, split further for each bound on a cohort's load."""
     by_degree = defaultdict(list)
     for replica, degree in enumerate(layout.degrees):
         by_degree[degree].append(replica)

@@ -11,7 +11,8 @@ from ntp_ext.plan.placement import Policy
 
 
 class Arrival(NamedTuple):
-    """
+    """Describes a worker at launch.
+
     Attributes:
         domain: Its NVLink domain, if that can span hosts. Otherwise its host is its domain.
         ailment: Why its GPU is unfit, if it is.
@@ -26,7 +27,7 @@ class Arrival(NamedTuple):
 def form_replicas(
     arrivals: Sequence[Arrival], layout: Layout | None, policy: Policy
 ) -> list[list[int]]:
-    """The workers of each replica: as `layout` says, or else one replica for each domain."""
+    """List each replica's workers: as `layout` says, or else one replica for each domain."""
     homes: Sequence[object]
     if layout:
         homes = [layout.locate(worker)[0] for worker in range(len(arrivals))]

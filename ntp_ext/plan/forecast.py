@@ -13,7 +13,7 @@ from ntp_ext.plan.sync import plan_sync
 
 
 class Speed(NamedTuple):
-    """Of a replica, beside one of the largest degree.
+    """Describes a replica's speed, relative to one of the largest degree.
 
     Attributes:
         imbalance: Its time over what it would take if all work could be shared evenly.
@@ -29,14 +29,14 @@ class Speed(NamedTuple):
 
 
 class Split(NamedTuple):
-    """`throughput` is relative to the same replicas, all of the largest degree."""
+    """Holds batch shares, and their throughput relative to replicas all of the largest degree."""
 
     samples: list[int]
     throughput: float
 
 
 class Traffic(NamedTuple):
-    """What the busiest rank sends out of its domain in a sync."""
+    """Holds what the busiest rank sends out of its domain in a sync."""
 
     ours: float
     paper: float
@@ -45,7 +45,7 @@ class Traffic(NamedTuple):
 
 
 def speeds(model: Profile, layout: Layout, seq_len: int = 0) -> dict[int, Speed]:
-    """By degree, from the largest down."""
+    """Return the speed of each degree, from the largest down."""
     degrees = sorted(set(layout.degrees), reverse=True)
     work = {degree: model.work(degree, seq_len) for degree in {1, *degrees}}
     lags = {degree: work[degree] / work[degrees[0]] for degree in degrees}
@@ -56,7 +56,7 @@ def speeds(model: Profile, layout: Layout, seq_len: int = 0) -> dict[int, Speed]
 
 
 def splits(layout: Layout, by_degree: dict[int, Speed], samples: int) -> dict[str, Split]:
-    """The first shares under each balance, and with the smaller replicas dropped or not."""
+    """Return the first shares under each balance, with the smaller replicas dropped or not."""
     replicas, full = range(len(layout.degrees)), max(layout.degrees)
     lags = [by_degree[degree].lag for degree in layout.degrees]
     healthy = samples / -(-samples // len(replicas))
@@ -78,7 +78,7 @@ def splits(layout: Layout, by_degree: dict[int, Speed], samples: int) -> dict[st
 
 
 def traffic(model: Profile, layout: Layout) -> Traffic:
-    """In elements. The paper all-reduces as if every replica had the smallest degree."""
+    """Count the elements sent. The paper all-reduces as if all had the smallest degree."""
 
     @cache
     def busiest(layout: Layout) -> float:

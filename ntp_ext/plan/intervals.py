@@ -9,7 +9,7 @@ S = TypeVar("S")
 
 
 class Offer(NamedTuple, Generic[S]):
-    """`source` has `interval` of a flattened tensor, from `offset` on in its own buffer."""
+    """Says that `source` has `interval` of a flattened tensor, at `offset` in its own buffer."""
 
     source: S
     interval: range
@@ -17,7 +17,7 @@ class Offer(NamedTuple, Generic[S]):
 
 
 class Fetch(NamedTuple, Generic[S]):
-    """Take `numel` elements at `offset` of `source`, and put them at `to`."""
+    """Says to take `numel` elements at `offset` of `source`, and put them at `to`."""
 
     source: S
     to: int
@@ -26,7 +26,7 @@ class Fetch(NamedTuple, Generic[S]):
 
 
 def offers_of(source: S, intervals: Iterable[range]) -> Iterator[Offer[S]]:
-    """For a buffer that stores `intervals` one after another."""
+    """Yield the offers of a buffer that stores `intervals` one after another."""
     offset = 0
     for interval in intervals:
         yield Offer(source, interval, offset)

@@ -20,7 +20,7 @@ REPLICATED_BLOCK = 1 << 14  # elements of a replicated tensor that share a prima
 
 @dataclass(frozen=True, eq=False)  # by identity, which is quick: a finder makes each lane once
 class Lane:
-    """Shards that are the primary and the holders, for each distinct degree of the layout."""
+    """Names the primary and the holders of some elements, at each distinct degree of the layout."""
 
     primaries: tuple[int, ...]
     holders: tuple[Sequence[int], ...]
@@ -38,7 +38,7 @@ class LaneFinder:
         self._found: dict[tuple[Axis, int, bool, bool], list[tuple[Lane, int]]] = {}
 
     def runs(self, spec: TensorSpec, index: int) -> list[tuple[Lane, int]]:
-        """The local shard of the model's `index`th tensor, in order, as (lane, length)."""
+        """List the local shard of the model's `index`th tensor, in order, as (lane, length)."""
         if spec.numel == 0:
             return []
         if spec.axes:

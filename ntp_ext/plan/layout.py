@@ -12,7 +12,7 @@ from itertools import accumulate
 
 @dataclass(frozen=True)
 class Layout:
-    """Replicas take consecutive ranks: at `4,3`, ranks 0 to 3 and ranks 4 to 6."""
+    """Holds each replica's degree. Ranks are consecutive: at `4,3`, 0 to 3 and then 4 to 6."""
 
     degrees: tuple[int, ...]
 
@@ -55,7 +55,7 @@ class Layout:
         return range(self._starts[replica], self._starts[replica + 1])
 
     def locate(self, rank: int) -> tuple[int, int]:
-        """The replica of `rank`, and its shard in that replica."""
+        """Return the replica of `rank`, and its shard in that replica."""
         if not 0 <= rank < self.world_size:
             raise ValueError(f"layout {self} has no rank {rank}")
         replica = bisect_right(self._starts, rank) - 1

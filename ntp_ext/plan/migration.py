@@ -16,7 +16,7 @@ DONOR_REPLICAS = 8  # lost tensors come from this many in turn, and from others 
 
 @dataclass(frozen=True)
 class Holding:
-    """The slot that a worker's share of each tensor is cut for. None means that it has no share.
+    """Records the slot that a worker's share of each tensor is cut for, or None for no share.
 
     A migration goes through the tensors in order, so one that was cut short leaves several runs.
     Each is (first tensor, slot), and the last one never ends.
@@ -35,13 +35,13 @@ class Holding:
         return next(slot for first, slot in reversed(self.runs) if first <= tensor)
 
     def moved(self, slot: Slot, until: int) -> Holding:
-        """After the tensors before `until` have been cut for `slot`."""
+        """Return the holding once the tensors before `until` have been cut for `slot`."""
         later = (run for run in self.runs if run[0] > until)
         return Holding(((0, slot), (until, self.slot(until)), *later))
 
 
 class Party(NamedTuple):
-    """A worker in a migration. With no `target`, it only gives."""
+    """Describes a worker in a migration. With no `target`, it only gives."""
 
     domain: int | None
     holding: Holding
@@ -55,7 +55,8 @@ class Gap(NamedTuple):
 
 @dataclass
 class Migration:
-    """
+    """Lists the transfers that take state to a new layout.
+
     Attributes:
         fetches: For each tensor and each worker whose share of it changes, where all of the new
             share comes from. What the worker has already is a fetch from itself.
@@ -74,12 +75,12 @@ class Migration:
 
     @property
     def participants(self) -> list[int]:
-        """The movers, and those who send to them."""
+        """List the movers, and those who send to them."""
         shares = (share for tensor in self.fetches for share in tensor.values())
         return sorted({fetch.source for share in shares for fetch in share}.union(self.movers))
 
     def buckets(self, widths: Sequence[int], limit: int) -> Iterator[range]:
-        """Runs of tensors in which no worker receives over `limit` bytes, or else one tensor."""
+        """Yield runs of tensors in which no worker receives over `limit` bytes, or single ones."""
         start, received = 0, dict.fromkeys(self.movers, 0)
         for index, (tensor, width) in enumerate(zip(self.fetches, widths, strict=True)):
             more = {
@@ -97,7 +98,7 @@ class Migration:
 def plan_migration(
     specs: Sequence[TensorSpec], widths: Sequence[int], parties: Mapping[int, Party]
 ) -> Migration:
-    """Every element comes from the worker itself, or else its domain, or else another domain.
+    """Plan to fetch each element from the worker itself, or else its domain, or else another.
 
     Args:
         widths: The bytes in an element of each tensor.

@@ -81,7 +81,7 @@ class Placement(NamedTuple):
 
     @property
     def seats(self) -> dict[int, Place]:
-        """Give `places`, under the name that it was released with."""
+        """Return `places`, under the name that it was released with."""
         return self.places
 
 

@@ -21,7 +21,7 @@ STATE_BYTES = {"adamw": 16, "sgd": 8}  # for a parameter: it, its gradient and a
 
 
 class Cut(NamedTuple):
-    """An axis as users know it, in items of `unit` features, such as heads."""
+    """Names an axis as users know it, in items of `unit` features, such as heads."""
 
     name: str
     axis: Axis
@@ -38,7 +38,8 @@ def cuts_of(heads: Heads) -> list[Cut]:
 
 @dataclass(frozen=True)
 class Profile:
-    """
+    """Describes a model by its shapes alone.
+
     Args:
         tensors: Every parameter, a tied one once.
         matrices: As for `busiest_work`.
@@ -57,26 +58,27 @@ class Profile:
         return sum(spec.numel for spec in self.tensors)
 
     def work(self, degree: int, seq_len: int = 0) -> float:
-        """The busiest rank's multiplications for a token. With no `seq_len`, those by weights."""
+        """Count the busiest rank's multiplications for a token, by weights only if no `seq_len`."""
         weights, scores = (busiest_work(each.items(), degree) for each in self._products)
         return weights + seq_len * scores
 
     def held(self, degree: int) -> list[int]:
-        """The parameters of each shard."""
+        """Count the parameters of each shard."""
         held = [sum(spec.numel for spec in self.tensors if not spec.axes)] * degree
         for axis, width in self._widths.items():
             held = [n + width * len(span) for n, span in zip(held, axis.spans(degree), strict=True)]
         return held
 
     def lowest_degree(self, room: float) -> int | None:
-        """At which no rank holds more than `room` parameters."""
+        """Return the lowest degree at which no rank holds more than `room` parameters."""
         degrees = range(1, MAX_DEGREE + 1)
         index = bisect_left(degrees, True, key=lambda degree: max(self.held(degree)) <= room)
         return degrees[index] if index < len(degrees) else None
 
     @cached_property
     def _products(self) -> tuple[dict[TensorSpec, float], dict[TensorSpec, float]]:
-        """A causal query meets half the sequence, once for the scores and once for the values."""
+        """Return the matrices of the weights, and those that stand for attention."""
+        # A causal query meets half the sequence, once for the scores and once for the values.
         axes = (heads.query_axis for heads in self.attention)
         return _merged(self.matrices), _merged((TensorSpec((a.size, 1), (a,)), 1) for a in axes)
 
@@ -90,7 +92,7 @@ class Profile:
 
 
 def _merged(matrices: Iterable[tuple[TensorSpec, float]]) -> dict[TensorSpec, float]:
-    """Where blocks are whole and not copied, a rotation moves the largest shard but keeps it."""
+    """Merge equal matrices, ignoring rotations that move the largest shard but keep its size."""
     merged: dict[TensorSpec, float] = defaultdict(float)
     for spec, usage in matrices:
         axes = (
@@ -101,7 +103,8 @@ def _merged(matrices: Iterable[tuple[TensorSpec, float]]) -> dict[TensorSpec, fl
 
 
 def paper_model() -> Profile:
-    """It names neither a vocabulary nor KV heads, and its size implies an FFN of two matrices."""
+    """Return the profile of the paper's model."""
+    # The paper names no vocabulary or KV heads, and its size implies an FFN of two matrices.
     hidden, heads, layers = 20480, 128, 100
     attention = [Heads(heads, heads, hidden // heads, layer) for layer in range(layers)]
     ffns = [Axis(4 * hidden, block=64, rotation=layer) for layer in range(layers)]

@@ -32,7 +32,7 @@ WIRE, STAGED = 0, 1
 
 
 class Kernel(NamedTuple):
-    """One launch, whose `moves` are (to, from, elements). If it `counts`, it adds to the norm."""
+    """Describes a launch of `moves`, (to, from, elements). One that `counts` adds to the norm."""
 
     moves: Rows
     mode: Literal["copy", "add", "measure"]
@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Messages are (peer, offset, elements), and those with one peer match in order.
+    """Lists a round's kernels and its messages, which are (peer, offset, elements).
 
     They start after the kernels `before`. The kernels `after` wait for the messages of the round
     before, and not for these.
@@ -56,7 +56,7 @@ class Round(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Chunk `i` starts in round `i`, and takes `depth` rounds.
+    """Holds a sync's rounds and memory layout. Chunk `i` starts in round `i`, and takes `depth`.
 
     Attributes:
         places: For each bucket, its buffer and its offset there.
@@ -79,7 +79,7 @@ class Schedule(NamedTuple):
 
     @property
     def numel_read(self) -> int:
-        """Elements that the kernels read in one sync."""
+        """Count the elements that the kernels read in one sync."""
         total = 0
         for kernel in (k for each in self.rounds for k in (*each.before, *each.after)):
             total += kernel.moves[:, 2].sum()
@@ -229,7 +229,7 @@ class _Messages:
         return [[Kernel(each[:, [1, 0, 2]], "copy") for each in moves]]
 
     def kernels_after(self) -> list[list[Kernel]]:
-        """Terms are listed by their senders' ranks, which fixes the order of each sum."""
+        """List the kernels that empty the inbox. Sums go in the order of the senders' ranks."""
         return [
             [Kernel(each, "add") for each in self._moves_of([_Use.ADD])],
             [Kernel(each, "add", counts=True) for each in self._moves_of([_Use.FINISH])],

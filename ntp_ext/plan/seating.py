@@ -23,6 +23,7 @@ class Candidate(NamedTuple):
 def choose_seating(
     candidates: Sequence[Candidate], launched: Layout, policy: Policy, need: Callable[[int], int]
 ) -> Seating:
+    """Call `choose_placement` on candidates in their released form."""
     renamed = [
         placement.Candidate(
             worker, host, Place(home, Slot(*seat) if seat else None), room, gpu, domain

@@ -33,7 +33,7 @@ Move = tuple[int, int, int]  # to, from, elements
 
 @dataclass(frozen=True, eq=False)  # by identity: chunks that are alike share their stages
 class Stage:
-    """What a rank does for one chunk in one round. Transfers with one peer match in order."""
+    """Lists a rank's transfers for one chunk in one round. Those with one peer match in order."""
 
     sends: Sequence[Transfer] = ()
     receives: Sequence[Transfer] = ()
@@ -43,7 +43,7 @@ class Stage:
 
 
 class Route(NamedTuple):
-    """The stages of a chunk, whose first `primary` of `numel` elements this rank speaks for.
+    """Lists the phases of a chunk, of whose `numel` elements the first `primary` are this rank's.
 
     It counts the ranges `owned`, as (offset, elements), towards the gradient's norm.
     """
@@ -55,14 +55,14 @@ class Route(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`moves` say where in the bucket each run of the chunk is."""
+    """Pairs a route with the `moves` that say where in the bucket each run of the chunk is."""
 
     moves: list[Move]
     route: Route
 
 
 class BucketPlan(NamedTuple):
-    """`offsets` places each tensor, by its index, in a buffer of `numel` elements."""
+    """Places each tensor, by its index, at `offsets` in a buffer of `numel` elements."""
 
     offsets: dict[int, int]
     numel: int
@@ -71,7 +71,7 @@ class BucketPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class SyncPlan:
-    """Every rank has as many buckets, chunks and stages, though some may be empty.
+    """Plans one rank's sync. All ranks have as many buckets, chunks and phases, some empty.
 
     Attributes:
         small_numel: Pieces up to this size are not worth a message of their own.
@@ -90,7 +90,7 @@ class SyncPlan:
 
     @property
     def network_numel(self) -> float:
-        """Elements that this rank sends out of its domain in one sync."""
+        """Count the elements that this rank sends out of its domain in one sync."""
         layout, hub = self.grouping.layout, len(self.grouping.hub_replicas) or 1
         domain = layout.ranks(layout.locate(self.rank)[0])
         return sum(
@@ -188,7 +188,7 @@ class _Planner:
         return lane.primaries[self._own] == self._shard
 
     def _address(self, shares: list[Share]) -> list[tuple[int, int, int, int]]:
-        """Each share as: its replica's first rank, the index of its degree, start, stop."""
+        """Return each share as its replica's first rank, the index of its degree, start, stop."""
         domains = [self._layout.ranks(share.replica) for share in shares]
         return [
             (domain.start, self._degrees.index(len(domain)), share.start, share.stop)

@@ -10,7 +10,7 @@ from ntp_ext.plan.axis import Axis
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """How one parameter is spread over a replica of any degree.
+    """Describes how one parameter is spread over a replica of any degree.
 
     Args:
         shape: The unsharded shape, with the dimension that is cut first.
@@ -43,7 +43,7 @@ class TensorSpec:
         return prod(self.shape[1:])
 
     def rows(self, degree: int, shard: int) -> list[range]:
-        """The rows of the unsharded tensor that a shard holds, one range per axis."""
+        """Return the rows of the unsharded tensor that a shard holds, one range per axis."""
         rows, start = [], 0
         for axis in self.axes:
             span = axis.spans(degree)[shard]
@@ -52,14 +52,14 @@ class TensorSpec:
         return rows
 
     def intervals(self, degree: int, shard: int) -> list[range]:
-        """Likewise in elements of the flattened tensor. A shard stores them one after another."""
+        """Return a shard's intervals of the flattened tensor, which it stores end to end."""
         if not self.axes:
             return [range(self.numel)]
         width = self.row_numel
         return [range(rows.start * width, rows.stop * width) for rows in self.rows(degree, shard)]
 
     def describe(self, interval: range) -> str:
-        """An interval as the user of the plain model would name it."""
+        """Name an interval as the user of the plain model would."""
         if len(interval) == self.numel:
             return "all"
         width, lines = self.row_numel, "columns" if self.transposed else "rows"
@@ -71,7 +71,7 @@ class TensorSpec:
         return (sum(map(len, self.rows(degree, shard))), *self.shape[1:])
 
     def typical_numel(self, degree: int) -> int:
-        """About what a rank holds, as one figure on which all ranks agree."""
+        """Estimate what a rank holds, as one number on which all ranks agree."""
         if not self.axes:
             return self.numel
         rows = sum(max(-(-a.size // degree), min(a.block, a.size)) for a in self.axes)

@@ -15,7 +15,7 @@ DEADBAND = 0.012
 
 @dataclass(frozen=True)
 class PowerBoost:
-    """How far the power limits of a degraded replica may be raised.
+    """Says how far the power limits of a degraded replica may be raised.
 
     Args:
         budget: Watts that the limits of an NVLink domain's GPUs may add up to. By default, what
@@ -38,8 +38,9 @@ def no_boost(cause: str) -> str:
 
 
 class Feedback:
-    """Each step implies the boost that would have matched the healthy replicas, and this averages
-    those. It goes by the boost that was in force, so it cannot wind up while that is held down.
+    """Averages the boosts that would have matched the healthy replicas in each step.
+
+    It goes by the boost that was in force, so it cannot wind up while that is held down.
 
     Attributes:
         wanted: The multiple of the limits as found. It moves only when the average has left it.

@@ -10,7 +10,7 @@ WATT = 1000
 
 
 class Claim(NamedTuple):
-    """What a GPU's own host says of it.
+    """Holds what a GPU's own host says of it.
 
     Attributes:
         share: Its part of the default budget: the lowest that it was ever found with.
@@ -27,7 +27,7 @@ class Claim(NamedTuple):
     enforced: int
 
     def backed(self, limit: int) -> int:
-        """The part of `limit` that it holds or could lend: it cannot lend what it never had."""
+        """Return the part of `limit` that it holds or could lend: never more than it had."""
         return min(limit, max(self.held, self.enforced))
 
 
@@ -35,7 +35,7 @@ Claims = dict[str, Claim]  # by UUID
 
 
 class Ledger:
-    """Every GPU's claim. Given a `torch.distributed.Store`, it is shared through that."""
+    """Holds every GPU's claim, shared through a `torch.distributed.Store` if given one."""
 
     def __init__(self, store: Any = None, key: str = "power") -> None:
         self.claims: Claims = {}
@@ -69,7 +69,7 @@ def total_found(claims: Mapping[str, Claim]) -> int:
 
 
 def wanted_boosts(claims: Mapping[str, Claim], replicas: Sequence[Sequence[str]]) -> list[float]:
-    """A replica is as slow as its slowest GPU, so all its GPUs take one boost: the least."""
+    """Return each replica's boost: the least that its GPUs want, as the slowest sets the pace."""
     if not all(uuid in claims for replica in replicas for uuid in replica):
         return [1.0] * len(replicas)  # some host has yet to say what it takes of the budget
     return [
@@ -81,7 +81,7 @@ def wanted_boosts(claims: Mapping[str, Claim], replicas: Sequence[Sequence[str]]
 def share_out(
     claims: Mapping[str, Claim], replicas: Sequence[Sequence[str]], budget: int
 ) -> list[float]:
-    """Each replica's boost: what it wants, up to the highest level that the budget gives all."""
+    """Grant each replica the boost that it wants, up to the highest that the budget gives all."""
     boosts = wanted_boosts(claims, replicas)
     if max(boosts, default=1) == 1:
         return boosts
@@ -98,14 +98,15 @@ def share_out(
 
 
 def boosted(found: int, boost: float) -> int:
-    """In whole watts, rounded down."""
+    """Return a boosted limit, rounded down to whole watts."""
     return max(int(found * boost + 1e-3) // WATT * WATT, found)
 
 
 def can_raise(
     claims: Mapping[str, Claim], uuid: str, limit: int, budget: int, gone: Set[str]
 ) -> bool:
-    """Once no GPU but those `gone` is above what it was found with, any may go back to that."""
+    """Tell whether the budget lets a GPU go up to `limit`."""
+    # Once no GPU but those `gone` is above what it was found with, any may go back to that.
     if limit + sum(claim.held for each, claim in claims.items() if each != uuid) <= budget:
         return True
     is_any_high = any(

@@ -19,7 +19,7 @@ class Hold(NamedTuple):
 
 
 def outside_hold(limit: Limit) -> Hold | None:
-    """What keeps a GPU from using a higher limit: its module's limit, or a cap such as a BMC's."""
+    """Find what keeps a GPU from a higher limit: its module's limit, or a cap such as a BMC's."""
     gpu, holds = limit.gpu, []
     if cap := limit.outside_cap:
         holds.append(Hold(cap, f"{gpu} is held to {watts(cap)} from outside"))

@@ -11,7 +11,7 @@ from ntp_ext.power.limits import Limit
 def claims_of(
     limits: Mapping[str, Limit], lost: Sequence[int], wants: Mapping[str, int], before: Claims
 ) -> Claims:
-    """A claim for each GPU whose limit is known. A lost one may still draw its minimum.
+    """Make a claim for each GPU whose limit is known. A lost one may still draw its minimum.
 
     Args:
         lost: The indices of GPUs that were lost before they gave a UUID. They lend nothing.

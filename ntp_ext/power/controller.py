@@ -27,7 +27,7 @@ GpuName = int | str
 
 
 class Boost(NamedTuple):
-    """A replica's enforced limits as a multiple of those found, and whether that will do."""
+    """Holds a replica's enforced limits as a multiple of those found, and whether that will do."""
 
     factor: float = 1.0
     is_enough: bool = False
@@ -116,7 +116,7 @@ class PowerController:
             self._orders.put(partial(self._assign, uuids, list(lags)))
 
     def observe(self, lags: Sequence[float | None]) -> None:
-        """After a step: each replica's time for a sample over a healthy one's, if it is known."""
+        """Note each replica's time for a sample over a healthy one's, if known, after a step."""
         _check([1 if lag is None else lag for lag in lags], self._count)
         if self._thread.is_alive():
             self._orders.put(partial(self._observe, list(lags)))

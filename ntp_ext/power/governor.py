@@ -27,7 +27,7 @@ ABSENCE_SECONDS = 10  # after which a host that has not lowered an idle GPU is t
 
 
 class Governor:
-    """Safe whatever other hosts do meanwhile: it raises a limit only by what it has reserved.
+    """Adjusts a host's limits. It raises only by what it has reserved, whatever other hosts do.
 
     Args:
         gpus: All of one domain on this host. They all count against the budget.
@@ -64,14 +64,15 @@ class Governor:
 
     @property
     def is_as_found(self) -> bool:
-        """As far as its own GPUs can be reached."""
+        """Tell whether all its own GPUs that can be reached have their limits as found."""
         limits = (self.limits[uuid] for uuid in self._claimed)
         return all(x.is_lost or (x.is_known and x.now == x.found) for x in limits)
 
     def adjust(
         self, replicas: Sequence[Sequence[str]], wanted: Sequence[float], now: float
     ) -> None:
-        """
+        """Read the limits, and move them one round towards the `wanted` boosts.
+
         Args:
             replicas: The working GPUs of the whole domain.
             wanted: The boost for each, as far as this host knows.
@@ -106,7 +107,7 @@ class Governor:
                 self._watch(limit, now)
 
     def _probe(self, limit: Limit) -> None:
-        """At once, so that the user does not learn of an obstacle only at the first failure."""
+        """Try setting a limit at once, so that an obstacle shows before the first failure."""
         gpu = limit.gpu
         try:
             if gpu.is_mig():
@@ -192,8 +193,11 @@ class Governor:
         }
 
     def _gone(self, working: Set[str], now: float) -> Set[str]:
-        """A lost host cannot lower its idle GPUs. Their claims stand against any boost, but not
-        for ever against a working GPU that only wants back what it was found with."""
+        """Return the idle GPUs of other hosts that are taken to be gone.
+
+        A lost host cannot lower its idle GPUs. Their claims stand against any boost, but not for
+        ever against a working GPU that only wants back what it was found with.
+        """
         if not any(x.now < x.found for uuid, x in self.limits.items() if uuid in working):
             self._starved_since = None
         elif self._starved_since is None:
@@ -226,7 +230,7 @@ class Governor:
             self._failures[gpu.uuid] = cause
 
     def _retreat(self) -> None:
-        """Without the ledger, a limit can only go up if no other host shares the budget."""
+        """Restore limits without the ledger, raising only if no other host shares the budget."""
         own = [x for uuid, x in self.limits.items() if x.is_known and uuid in self._claimed]
         for limit in sorted(own, key=lambda limit: limit.found - limit.now):
             is_safe = self._ledger.claims.keys() <= self._posted and all(

@@ -19,7 +19,7 @@ UNSEEN = ", so a fault may show only as a CUDA error or a timeout"
 
 
 class Ailment(NamedTuple):
-    """What is wrong with a GPU.
+    """Describes what is wrong with a GPU.
 
     Attributes:
         fatal: If not, the GPU can still finish a step and hand over its state.
@@ -71,7 +71,7 @@ GPU_ERRORS = {8, 11, 28, 999}  # its power cables, its interrupts, not found, un
 
 
 def examine(gpu: Gpu, xids: Iterable[int] = (), neighbours: Iterable[Gpu] = ()) -> Ailment | None:
-    """The worst that is wrong with it, or with the host that it shares with `neighbours`."""
+    """Return the worst fault of a GPU, or of the host that it shares with `neighbours`."""
     # Xids first: the queries can hang on the very fault that an Xid announces.
     found = [XIDS[xid].after(f"{gpu}: Xid {xid}, ") for xid in xids if xid in XIDS]
     if not any(ailment.fatal for ailment in found):
@@ -87,7 +87,7 @@ def examine(gpu: Gpu, xids: Iterable[int] = (), neighbours: Iterable[Gpu] = ()) 
 
 
 def unresponsive(gpu: Gpu) -> Ailment | None:
-    """The ailment of a GPU that fails a plain query. Unlike those of `examine`, it may pass."""
+    """Return the fault of a GPU that fails a plain query. Unlike `examine`'s, it may pass."""
     if (fault := gpu.fault()) and fault.code in GPU_ERRORS:
         return Ailment(True, f"{gpu}: it does not answer ({fault})")
     return None

@@ -19,7 +19,8 @@ ROUNDING = 1000  # milliwatts by which a driver may read a limit back differentl
 
 
 class Entry(NamedTuple):
-    """
+    """Records one GPU's limit as found, and its latest change.
+
     Attributes:
         found: The limit to put back, in milliwatts.
         limits: The limit before and after the latest change, which may or may not have been made.
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
     boot: str
 
     def explains(self, limit: int) -> bool:
-        """If not, the driver or someone else has set the limit since."""
+        """Tell whether `limit` is ours, and not one that the driver or someone else set since."""
         ours = self.found, *self.limits
         return self.is_current and any(abs(limit - own) < ROUNDING for own in ours)
 
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """Its locks end with their process, so an entry that can be claimed has been orphaned."""
+    """Stores the entries. Locks end with their process, so one that can be claimed is orphaned."""
 
     def __init__(self, folder: str | None = None) -> None:
         default = _users_folder() if os.geteuid() else ROOTS_FOLDER
@@ -53,7 +54,7 @@ class Journal:
         return self.folder == Path(ROOTS_FOLDER)
 
     def others(self) -> list[Journal]:
-        """Where a job would write that was started with sudo, or without it, unlike this one."""
+        """Return the journals of jobs started with sudo, or without it, unlike this one."""
         folders = ROOTS_FOLDER, _users_folder(os.environ.get("SUDO_USER", ""))
         own = os.path.realpath(self.folder)
         return [Journal(folder) for folder in folders if os.path.realpath(folder) != own]
@@ -65,7 +66,7 @@ class Journal:
             return []
 
     def current(self, uuid: str) -> Entry | None:
-        """Its entry, unless that is from another boot or host."""
+        """Return a GPU's entry, unless that is from another boot or host."""
         entry = self.read(uuid)
         return entry if entry and entry.is_current else None
 
@@ -107,7 +108,7 @@ class Journal:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """One process at a time reads this host's limits and acts on their sum."""
+        """Hold the lock under which one process reads this host's limits and acts on their sum."""
         deadline = time.monotonic() + TURN_SECONDS
         while not (lock := self._lock(f"host-{_boot()}")):
             if time.monotonic() > deadline:

@@ -13,7 +13,7 @@ POSTPONED = "until the others are lowered"
 
 
 class Limit:
-    """One GPU's power limit, in milliwatts. The card and the journal hold all that must last.
+    """Tracks one GPU's power limit in milliwatts. The card and the journal hold what must last.
 
     Attributes:
         now: What it is, or if it could not be `read`, the most that it may be.
@@ -37,7 +37,7 @@ class Limit:
         return self.error is not None and self.error.code == GPU_IS_LOST
 
     def read(self, is_ours: bool = False) -> None:
-        """With `is_ours`, a reset is noticed and written down even if the limit was as found."""
+        """Read the limit. With `is_ours`, record a reset even if the limit was as found."""
         try:
             now = self.gpu.limit()
             entry = self._journal.current(self.gpu.uuid)
@@ -64,7 +64,7 @@ class Limit:
         self._journal.write(self.gpu.uuid, self.found, (self.found,))
 
     def why_fleeting(self) -> str | None:
-        """A warning if the card will not keep the limit that it was found with."""
+        """Return a warning if the card will not keep the limit that it was found with."""
         with suppress(NvmlError):
             if self.gpu.is_persistent() is False and self.found < self.gpu.default_limit():
                 return (
@@ -74,7 +74,7 @@ class Limit:
         return None
 
     def set(self, limit: int) -> None:
-        """For a process that has claimed the GPU. A call that fails may still have had effect."""
+        """Set the limit of a GPU claimed by this process. A failed call may still have effect."""
         assert self.is_known
         try:
             if limit != self.now:
@@ -90,7 +90,7 @@ class Limit:
 
 
 class Restoration(NamedTuple):
-    """A line for each GPU that is as it should be now, and for each that is not."""
+    """Holds a line for each GPU that is as it should be now, and for each that is not."""
 
     done: list[str]
     left: list[str]
@@ -120,7 +120,7 @@ def restore(lower_only: bool = False) -> Restoration:
 
 
 def changes_elsewhere(journal: Journal) -> list[str]:
-    """A line for each other user's journal that has changed limits, or that may have."""
+    """Return a line for each other user's journal that has changed limits, or that may have."""
     lines = []
     for other in journal.others():
         advice = f"restore with {FOLDER}={other.folder}" + ", as root" * other.is_roots

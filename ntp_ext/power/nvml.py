@@ -15,7 +15,7 @@ FABRIC_COMPLETED = 3
 
 
 class NvmlError(RuntimeError):
-    """`code` is NVML's, or 0 if the binding is missing."""
+    """Signals a failed NVML call. `code` is NVML's, or 0 if the binding is missing."""
 
     def __init__(self, text: str, code: int) -> None:
         super().__init__(text)
@@ -23,7 +23,7 @@ class NvmlError(RuntimeError):
 
 
 class _FabricInfo(Structure):
-    """NVML's `nvmlGpuFabricInfo_v2_t`, which nvidia-ml-py 12 names and lays out otherwise."""
+    """Mirrors `nvmlGpuFabricInfo_v2_t`, which nvidia-ml-py 12 names and lays out otherwise."""
 
     _fields_ = (
         ("version", c_uint32),
@@ -36,14 +36,14 @@ class _FabricInfo(Structure):
 
 
 class Module(NamedTuple):
-    """The power of a Grace CPU and its GPUs, which have a limit in common."""
+    """Holds the power of a Grace CPU and its GPUs, which have a limit in common."""
 
     draw: int
     limit: int
 
 
 class Gpu:
-    """Any method raises `NvmlError`, but one whose result may be None gives that instead."""
+    """Queries one GPU. Methods raise `NvmlError`, except those that can return None instead."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -61,7 +61,7 @@ class Gpu:
         return self._ask("GetPowerManagementLimit")
 
     def enforced_limit(self) -> int:
-        """Lower than `limit` where something else caps the card too, such as its BMC."""
+        """Return the limit in force, which is below `limit` if a BMC or the like caps the card."""
         return self._ask("GetEnforcedPowerLimit")
 
     def limit_range(self) -> tuple[int, int]:
@@ -69,11 +69,11 @@ class Gpu:
         return least, most
 
     def default_limit(self) -> int:
-        """What it goes back to when the driver unloads. Most cards have their maximum for that."""
+        """Return the limit after the driver unloads, which on most cards is the maximum."""
         return self._ask_if_able("GetPowerManagementDefaultLimit") or self.limit_range()[1]
 
     def is_persistent(self) -> bool | None:
-        """Whether the driver stays loaded when no process uses the card."""
+        """Tell whether the driver stays loaded when no process uses the card."""
         mode = self._ask_if_able("GetPersistenceMode")
         return None if mode is None else bool(mode)
 
@@ -96,7 +96,7 @@ class Gpu:
         return self._ask_if_able("GetPowerUsage")
 
     def energy(self) -> int | None:
-        """Millijoules since the driver was loaded."""
+        """Return the millijoules used since the driver was loaded."""
         return self._ask_if_able("GetTotalEnergyConsumption")
 
     def clock_events(self) -> int | None:
@@ -104,7 +104,7 @@ class Gpu:
         return self._ask_if_able("GetCurrentClocksThrottleReasons") if bits is None else bits
 
     def thermal_margin(self) -> int | None:
-        """Degrees Celsius until it slows down. Before H100, that is a difference of two queries."""
+        """Return the degrees Celsius until it slows down. Before H100, that takes two queries."""
         if (margin := self._ask_if_able("GetMarginTemperature")) is not None:
             return margin
         slowdown = self._ask_if_able("GetTemperatureThreshold", 1)
@@ -112,7 +112,7 @@ class Gpu:
         return None if slowdown is None or now is None else slowdown - now
 
     def recovery_action(self) -> int | None:
-        """The driver's own verdict."""
+        """Return the recovery action that the driver asks for."""
         return self._field(RECOVERY_ACTION)
 
     def remapping_failed(self) -> bool | None:
@@ -120,7 +120,7 @@ class Gpu:
         return rows and bool(rows[3])
 
     def fault(self) -> NvmlError | None:
-        """What a plain query fails with."""
+        """Return the error that a plain query fails with, if any."""
         try:
             self.limit()
         except NvmlError as error:
@@ -144,7 +144,7 @@ class Gpu:
 
     @contextmanager
     def xids(self, on_error: Callable[[NvmlError], object]) -> Iterator[Callable[[], list[int]]]:
-        """Gives a function for the Xids since its last call. Some platforms report none."""
+        """Yield a function that lists the Xids since its last call. Some platforms report none."""
         events = None
         try:
             events = _call("EventSetCreate")
@@ -181,14 +181,14 @@ class Gpu:
 
 
 class Host(NamedTuple):
-    """`gpus` and `lost` are by NVML's index, which is not CUDA's. `lost` have not even a UUID."""
+    """Lists a host's GPUs by NVML's index, which is not CUDA's. The `lost` have not even a UUID."""
 
     gpus: list[Gpu]
     lost: list[int]
 
     @classmethod
     def find(cls) -> Host:
-        """One by one, since a look-up by UUID fails if any GPU of the host is lost."""
+        """Find the GPUs one by one, since a look-up by UUID fails if any of them is lost."""
         _call("Init")  # for good: a shutdown would pull it from under other threads
         host = cls([], [])
         for index in range(_call("DeviceGetCount")):
@@ -200,7 +200,7 @@ class Host(NamedTuple):
         return host
 
     def gpu(self, name: int | str) -> Gpu | None:
-        """By index or UUID."""
+        """Find a GPU by index or UUID."""
         return next((gpu for gpu in self.gpus if name in (gpu.index, gpu.uuid)), None)
 
     def domains(self) -> dict[str | None, list[Gpu]]:

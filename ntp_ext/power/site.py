@@ -13,7 +13,7 @@ MODE = "NTP_EXT_NVML"  # in the environment
 
 @dataclass
 class Site:
-    """A worker's GPU and its host, as NVML sees them.
+    """Describes a worker's GPU and its host, as NVML sees them.
 
     Attributes:
         obstacle: Why there is no `gpu`, if there is none.
@@ -39,7 +39,7 @@ class Site:
         return self.gpu.fabric if self.gpu else None
 
     def is_usable(self) -> bool:
-        """Whether a fresh reading finds nothing fatal. The monitor has reported it otherwise."""
+        """Tell whether a fresh reading finds nothing fatal, which the monitor would report."""
         return not self.monitor or self.monitor.check()
 
 
@@ -50,7 +50,7 @@ def nvml_mode() -> str:
 
 
 def find_site(local_rank: int, cuda_uuids: list[str] | None) -> Site:
-    """`cuda_uuids` is None on CPU, where a worker stands for a GPU only if the user says so."""
+    """Find a worker's GPU. On CPU, `cuda_uuids` is None and it has one only if the user says so."""
     if nvml_mode() == "off":
         return Site(obstacle=f"{MODE} is off")
     if cuda_uuids is None and nvml_mode() == "auto":
@@ -78,7 +78,7 @@ def _look_up(local_rank: int, cuda_uuids: list[str] | None) -> Site:
 
 
 def visible_gpus(host: Host) -> list[int | str]:
-    """What CUDA would number from 0, if it numbered as NVML does."""
+    """List what CUDA would number from 0, if it numbered as NVML does."""
     if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return [*sorted([*(gpu.index for gpu in host.gpus), *host.lost])]
     return [int(name) if name.isdecimal() else name for name in names.replace(",", " ").split()]

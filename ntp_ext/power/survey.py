@@ -17,7 +17,7 @@ from ntp_ext.power.nvml import Gpu, Host, NvmlError
 
 
 class Reading(NamedTuple):
-    """In watts and degrees Celsius, with None for what the card does not tell."""
+    """Holds a GPU's state in watts and degrees Celsius, with None for what it does not tell."""
 
     index: int  # type: ignore[assignment]
     dead: bool
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
 
 
 def survey(host: Host, boost: PowerBoost, dead: Sequence[int]) -> list[Reading]:
-    """The dry run takes each domain for one replica."""
+    """Read every GPU, with a dry run of a boost that takes each domain for one replica."""
     if not host.gpus and not host.lost:
         raise ValueError("NVML has no GPU on this host")
     for index in set(dead) - {gpu.index for gpu in host.gpus} - set(host.lost):
@@ -58,7 +58,7 @@ def survey(host: Host, boost: PowerBoost, dead: Sequence[int]) -> list[Reading]:
 
 
 def _journal_of(gpu: Gpu) -> Journal:
-    """The one that has its entry, which may be another user's."""
+    """Return the journal that has a GPU's entry, which may be another user's."""
     own = Journal()
     for journal in own, *own.others():
         with suppress(OSError, ValueError):
@@ -103,7 +103,7 @@ def _warnings(limit: Limit) -> list[str | None]:
 
 
 def _range(limit: Limit) -> tuple[int, int]:
-    """The limits that a job could set and the card could use."""
+    """Return the limits that a job could set and the card could use."""
     if _try(limit.gpu.is_mig) is not False:
         return limit.found, limit.found
     least, most = _try(limit.gpu.limit_range) or (limit.found, limit.found)

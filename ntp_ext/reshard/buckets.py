@@ -12,7 +12,7 @@ from ntp_ext.plan import SyncPlan, fill_buckets
 
 
 def bucket_members(shards: Sequence[Shard], degree: int, numel: int) -> list[list[int]]:
-    """Buckets of one dtype each, in about the order that backward fills them."""
+    """Group parameters into buckets of one dtype, in about the order that backward fills them."""
     specs = [shard.spec for shard in shards]
     buckets = []
     for dtype in torch.float32, torch.bfloat16:

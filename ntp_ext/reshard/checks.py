@@ -38,7 +38,7 @@ def check_copies(shards: Sequence[Shard], job: Job) -> None:
 
 
 def differing_copy(shards: Sequence[Shard], job: Job) -> str | None:
-    """The first such weight. All ranks call this, and get the same answer."""
+    """Name the first weight whose copies differ. All ranks call this, and get the same answer."""
     names, sums, is_split = [], [], []
     for shard in shards:
         for checksum, split in _checksums(shard, job):
@@ -54,7 +54,7 @@ def differing_copy(shards: Sequence[Shard], job: Job) -> str | None:
 
 
 def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
-    """Sums of bit patterns, and whether each is one term of a sum over the replica."""
+    """Yield sums of bit patterns, and whether each is one term of a sum over the replica."""
     _, parameter, spec = shard
     if not spec.axes:
         yield bit_sum(parameter), False
@@ -80,6 +80,6 @@ def bit_sum(tensor: Tensor) -> Tensor:
 
 
 def differs_in_replica(gradient: Tensor, job: Job) -> Tensor:
-    """Whether a gradient that all ranks of the replica should have whole is not the same on all."""
+    """Tell whether a gradient that should be whole on every rank of the replica differs."""
     mean = job.tp.all_reduce(gradient.to(torch.float32, copy=True)) / job.degree
     return (gradient - mean).norm() > GRADIENT_TOLERANCE * mean.norm()

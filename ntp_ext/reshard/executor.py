@@ -102,7 +102,7 @@ class SyncExecutor:
         return job.connect(ranks or [job.rank])
 
     def _warm_up(self, rounds: Sequence[Round], peers: Communicator, hub: Communicator) -> None:
-        """NCCL connects on first use and makes the host wait, which backward must not pay for."""
+        """Connect NCCL's peers now, as a first use in backward would make the host wait."""
         to = sorted({peer for each in rounds for peer in each.sends[:, 0].tolist()})
         sources = sorted({peer for each in rounds for peer in each.receives[:, 0].tolist()})
         out, *back = torch.zeros(1 + len(sources), 1, device=self._job.device)

@@ -60,6 +60,6 @@ class RoundPacer:
         self._executor.release(min(self._ready, self._executor.released + self._burst))
 
     def _after_backward(self) -> None:
-        """Replicas pace differently, and must be level before the program can use the world."""
+        """Release all ready rounds, as replicas must be level before the program uses the world."""
         self.stop()
         self._executor.release(self._ready)

@@ -16,7 +16,7 @@ FLOPS = 400e12  # of a GPU in training: Llama 3 had 380 to 430 TFLOP/s on H100
 
 @dataclass(frozen=True)
 class Cluster:
-    """A domain holds one or more groups of `tp` GPUs, and a replica is `pp` groups."""
+    """Describes the cluster: domains hold groups of `tp` GPUs, and a replica is `pp` groups."""
 
     gpus: int
     domain_size: int
@@ -47,7 +47,7 @@ class Cluster:
 
     @property
     def size(self) -> int:
-        """The GPUs in whole domains. The rest are left out."""
+        """Count the GPUs in whole domains. The rest are left out."""
         return self.domains * self.domain_size
 
     @property
@@ -64,13 +64,13 @@ class Cluster:
 
     @property
     def idle_gpus(self) -> int:
-        """Those that no replica needs while nothing has failed."""
+        """Count the GPUs that no replica needs while nothing has failed."""
         return self.gpus - self.replicas * self.pp * self.tp
 
 
 @dataclass(frozen=True)
 class Costs:
-    """docs/planning.md gives the meaning and the source of each. None is worked out."""
+    """Holds the cost model's assumed constants. docs/planning.md gives their meaning and source."""
 
     stall_seconds: float = 180.0
     restart_seconds: float = 600.0

@@ -14,7 +14,8 @@ MAX_STATES = 16_000_000  # changes, times the degrees that occur
 
 
 class Damage(NamedTuple):
-    """
+    """Holds a cluster's state at each change.
+
     Attributes:
         degrees: Those that occur, in rising order. The last is the full one.
         groups: For each time, the groups of each degree.
@@ -29,7 +30,7 @@ class Damage(NamedTuple):
 
 
 def postpone_rejoins(faults: Faults, wait: float) -> Faults:
-    """Repaired GPUs come back in the next failure's stall, or in their own after a quiet `wait`."""
+    """Delay each repaired GPU to the next failure's stall, or to its own after a quiet `wait`."""
     if not wait:
         return faults
     stalls = np.concatenate([[0], np.sort(faults.start[faults.start >= 0]), [np.inf]])
@@ -40,7 +41,7 @@ def postpone_rejoins(faults: Faults, wait: float) -> Faults:
 
 
 def damage_at(times: Floats, faults: Faults, cluster: Cluster) -> Damage:
-    """A fault holds from the first of `times` that is not before its start, and ends likewise.
+    """Count the groups of each degree at `times`, to which faults' starts and ends round up.
 
     Groups in one domain pool their GPUs, so at most one of them is short and not empty.
     """
@@ -71,7 +72,7 @@ def damage_at(times: Floats, faults: Faults, cluster: Cluster) -> Damage:
 
 
 def _edges(times: Floats, faults: Faults, grain: int) -> tuple[Ints, Ints, Ints]:
-    """Which block of `grain` GPUs goes down (1) or comes back (-1) when. Faults may overlap."""
+    """List when each block of `grain` GPUs goes down (1) or comes back (-1). Faults may overlap."""
     widths = faults.width // grain
     if widths.sum() > MAX_FAULTS:
         raise ValueError(

@@ -16,7 +16,7 @@ Ints = NDArray[np.int64]
 
 
 class Faults(NamedTuple):
-    """Each takes `width` GPUs from `first` on. Those that start before 0 are there at the start."""
+    """Lists faults of `width` GPUs from `first` on. Those from before 0 are there at the start."""
 
     start: Floats
     end: Floats
@@ -24,7 +24,7 @@ class Faults(NamedTuple):
     width: Ints
 
     def blasted(self, radius: int, gpus: int) -> Faults:
-        """Widened to whole blocks of `radius` GPUs, such as trays or nodes."""
+        """Widen the faults to whole blocks of `radius` GPUs, such as trays or nodes."""
         first = self.first // radius * radius
         stop = np.minimum(-(-(self.first + self.width) // radius) * radius, gpus)
         return self._replace(first=first, width=stop - first)
@@ -35,14 +35,14 @@ class Source(Protocol):
     def days(self) -> float: ...
 
     def expected(self, gpus: int) -> float:
-        """About how many faults `draw` gives."""
+        """Estimate how many faults `draw` gives."""
 
     def draw(self, gpus: int, random: np.random.Generator) -> Faults: ...
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Independent failures. The defaults are Llama 3's, with the paper's repair times."""
+    """Draws independent failures. The defaults are Llama 3's, with the paper's repair times."""
 
     days: float = 365.0
     gpu_mtbf_days: float = 16384 * 54 / 419
@@ -60,7 +60,7 @@ class Rates:
 
     @property
     def _lead(self) -> float:
-        """Faults begin this long before day 0, so that the cluster is in its steady state."""
+        """Return how long before day 0 faults begin, so that the cluster is in its steady state."""
         return max(self.repair_days[1], self.software_hours / 24)
 
     def expected(self, gpus: int) -> float:
@@ -76,7 +76,7 @@ class Rates:
 
 
 def snapshots(fraction: float, runs: int, gpus: int, random: np.random.Generator) -> Faults:
-    """A new placement for each day. A fraction of a GPU is a whole one on that share of days."""
+    """Place faults anew for each day. A fraction of a GPU is a whole one on that share of days."""
     counts = (fraction * gpus + random.random(runs)).astype(np.int64).clip(max=gpus)
     first = np.concatenate([random.choice(gpus, count, replace=False) for count in counts])
     day = np.repeat(np.arange(runs, dtype=np.float64), counts)

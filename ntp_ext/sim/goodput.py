@@ -24,7 +24,8 @@ LEAST_RUNS = 5  # for a confidence interval
 
 
 class Outcome(NamedTuple):
-    """
+    """Holds one policy's results over all runs.
+
     Attributes:
         interval: The goodput's 95% confidence interval, given enough runs.
         spare_domains: Those that hold the global batch at full speed throughout 95% of the runs.
@@ -37,7 +38,8 @@ class Outcome(NamedTuple):
 
 
 class Result(NamedTuple):
-    """
+    """Holds the results of a simulation.
+
     Attributes:
         down_fraction: The mean share of GPUs that are out, with the blast radius.
         held_back: The domains that the policy "spares" keeps idle.
@@ -59,6 +61,8 @@ class _History(NamedTuple):
 
 
 class Simulation:
+    """Simulates the goodput of every policy on one cluster, from one seed."""
+
     def __init__(
         self, cluster: Cluster, model: Profile, costs: Costs, blast_radius: int = 1, seed: int = 0
     ) -> None:
@@ -70,7 +74,7 @@ class Simulation:
             raise ValueError(f"--spares {costs.spares:,} leaves too few domains for one replica")
 
     def at_fraction(self, fraction: float, runs: int | None = None) -> Result:
-        """The pace between failures, with this share of the GPUs out. Nothing stalls."""
+        """Simulate the pace between failures, with this share of the GPUs out. Nothing stalls."""
         require("failed_fraction", fraction, 0, 1)
         gpus, random = self._cluster.size, np.random.default_rng(self._seed)
         failed = fraction * gpus + 1
@@ -146,7 +150,7 @@ class Simulation:
         return (cluster.domains - spares) * cluster.groups_per_domain // cluster.pp
 
     def _held_back(self, intact: Ints, durations: Floats) -> int:
-        """By default, as many as would have been best, given the whole replicas at each moment."""
+        """Return the spare domains to hold back: by default, as many as would have been best."""
         if self._costs.spares is not None:
             return self._costs.spares
         cluster = self._cluster
@@ -155,13 +159,13 @@ class Simulation:
         return cluster.domains - -(-best * cluster.pp // cluster.groups_per_domain)
 
     def _with_spares(self, dropping: Pace, held_back: int) -> Pace:
-        """A smaller job that keeps its batch, and pauses while the spares are used up."""
+        """Return the pace of a smaller job that keeps its batch, and pauses when out of spares."""
         replicas = self._replicas_beside(held_back)
         rate = (dropping.replicas >= replicas) * replicas / self._cluster.replicas
         return dropping._replace(rate=rate, replicas=np.full_like(dropping.replicas, replicas))
 
     def _runs(self, asked: int | None, usual: int, faults: float, total: int) -> int:
-        """By default, fewer than usual where that many would be over the limit."""
+        """Choose the number of runs: by default `usual`, or fewer if that is over the limit."""
         if faults > MAX_FAULTS:
             raise ValueError(f"a run has {faults:,.0f} faults, and the limit is {MAX_FAULTS:,}")
         blocks = self._radius // np.gcd(self._radius, self._cluster.domain_size)
@@ -183,5 +187,5 @@ def _outcome(runs: Sequence[Losses], needs: Sequence[int] | Ints) -> Outcome:
 
 
 def student_t(freedom: int) -> float:
-    """Its 97.5% quantile by Fisher's expansion, which is within 0.3% from 4 degrees on."""
+    """Return Student's 97.5% quantile by Fisher's expansion, within 0.3% from 4 degrees on."""
     return 1.95996 + 2.37227 / freedom + 2.8225 / freedom**2 + 2.55585 / freedom**3

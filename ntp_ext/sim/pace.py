@@ -22,7 +22,7 @@ MAX_CELLS = 1 << 22  # of a temporary table
 
 
 class Pace(NamedTuple):
-    """For each moment, but for `least`: the lowest degree that the policy trains on.
+    """Holds a policy's pace at each moment, and the `least` degree that it trains on.
 
     Attributes:
         rate: Samples a second, over those with no failure.
@@ -52,7 +52,7 @@ class Pacing:
         self.step_seconds = costs.step_seconds or flops / FLOPS
 
     def lag(self, degree: int, boosted: bool = False) -> float:
-        """A group's time for a sample, over that of a full one. A boost stops at 1."""
+        """Return a group's time for a sample, over that of a full one. A boost stops at 1."""
         costs, tp = self._costs, self._cluster.tp
         power = min(costs.boost_cap, (costs.boost_budget or np.inf) * tp / degree)
         speed_up = power**costs.speed_exponent if boosted else 1
@@ -77,11 +77,11 @@ class Pacing:
         return Pace((rate * full_step / batch).round(12), replicas.sum(1), spares, least)
 
     def _samples(self, steps: Floats, lags: Floats) -> Floats:
-        """That a replica of each lag gets through in each of these step times."""
+        """Count the samples that a replica of each lag gets through in each of these step times."""
         return np.floor(steps[:, None] / lags - self._bubble + ROUNDING).clip(min=0)
 
     def _elastic(self, replicas: Ints, lags: Floats) -> Floats:
-        """A step ends with some replica's sample, once the fastest has done its quota."""
+        """Return the best rate over steps that end once the fastest replica has done its quota."""
         quota = self._cluster.local_batch
         ends = np.outer(np.arange(1, quota + 1) + self._bubble, lags)
         steps = np.unique(ends.clip(min=ends[-1].min()))
@@ -109,7 +109,7 @@ class Pacing:
 
 
 def pack(groups: Ints, pp: int) -> Ints:
-    """From groups, slowest kind first, to replicas by the kind of their slowest group.
+    """Count replicas by the kind of their slowest group, from `groups` with the slowest first.
 
     The slowest groups fill as few replicas as they can, and those left over idle.
     """

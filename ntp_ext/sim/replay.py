@@ -13,7 +13,7 @@ from ntp_ext.sim.traces import Outage
 
 
 class Replay:
-    """Day 0 is the first fault. Names tell no topology, so each run places the nodes anew.
+    """Replays a trace from its first fault. Names tell no topology, so each run places nodes anew.
 
     Args:
         nodes: Those that the trace watched, failed or not. A larger cluster gets further copies

@@ -12,7 +12,7 @@ from ntp_ext.sim.pace import Pace
 
 
 class Losses(NamedTuple):
-    """Shares of the work of a cluster with no failure. The rest is the goodput."""
+    """Holds shares of the work of a cluster with no failure. The rest is the goodput."""
 
     capacity: float
     stalls: float = 0.0
@@ -23,7 +23,8 @@ class Losses(NamedTuple):
 def count_losses(
     edges: Floats, pace: Pace, struck: Ints, restarts: bool, step_seconds: float, costs: Costs
 ) -> Losses:
-    """
+    """Work out what share of a run's work is lost to each cause.
+
     Args:
         edges: In seconds, when each moment of `pace` begins, and when the last ends.
         restarts: Whether every change is a restart from a checkpoint.
@@ -40,7 +41,7 @@ def count_losses(
     clock, work = (np.append(0, np.cumsum(each)) for each in (running, running * rate))
 
     def work_undone(moments: Ints, since: Ints, period: float) -> float:
-        """Work is safe at the moments `since`, and each `period` of running from there on."""
+        """Sum the work lost at `moments`. It is safe at `since`, and each `period` after."""
         starts = np.append(0, since)[np.searchsorted(since, moments)]
         safe = clock[moments] - (clock[moments] - clock[starts]) % period
         return float((work[moments] - np.interp(safe, clock, work)).sum())
@@ -55,7 +56,7 @@ def count_losses(
 
 
 def _checkpoints(costs: Costs, running: float, rollbacks: int) -> tuple[float, float]:
-    """The share of the time that goes to writing them, and the time from one to the next."""
+    """Return the share of time spent writing checkpoints, and the time from one to the next."""
     write = costs.checkpoint_seconds
     if costs.checkpoint_minutes:
         interval = 60 * costs.checkpoint_minutes

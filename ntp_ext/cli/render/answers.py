@@ -33,7 +33,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
 
 
 class Rows(NamedTuple):
-    """A table whose first column, and any in `words`, are not numbers."""
+    """Holds a table whose first column, and any in `words`, are not numbers."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -49,7 +49,7 @@ def load_profile(name: str | None) -> Profile:
 
 
 def check_plot(path: Path | None) -> None:
-    """Before the work, and not after it."""
+    """Refuse a `--plot` path that cannot be written, before the work is done."""
     if path and path.suffix.lower() not in PICTURES:
         raise ValueError(f"--plot must end in {', '.join(PICTURES)}, and {path} does not")
     if path and not path.parent.is_dir():
@@ -80,7 +80,7 @@ def print_parts(parts: Iterable[str | Rows]) -> None:
 
 
 def printable(text: str) -> str:
-    """A name may hold a terminal's escapes, or bytes that are no text."""
+    """Replace a terminal's escapes and bytes that are no text, which a name may hold."""
     return UNPRINTABLE.sub("\ufffd", text)
 
 
@@ -89,7 +89,7 @@ def heading(key: str) -> str:
 
 
 def listed(numbers: Sequence[int]) -> str:
-    """`8,8,7`, or if that is long, `112 of 32, 12 of 31`."""
+    """Format numbers as `8,8,7`, or if that is long, as `112 of 32, 12 of 31`."""
     if len(numbers) <= 12:
         return ",".join(map(str, numbers))
     runs = groupby(sorted(numbers, reverse=True))

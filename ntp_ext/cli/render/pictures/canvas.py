@@ -34,12 +34,13 @@ def dress(axes: Axes, title: str, grid: str = "y") -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Write a figure in the format that the suffix of `path` names."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # of a name in a script that the font lacks
         figure.savefig(path, dpi=DPI)
 
 
 def data_url(figure: Figure) -> str:
-    """A bitmap, whose size does not grow with the run."""
+    """Encode a figure as a PNG data URL, whose size does not grow with the run."""
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=DPI)
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

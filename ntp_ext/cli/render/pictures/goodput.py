@@ -40,6 +40,7 @@ LOSSES = {
 
 
 def goodput_picture(title: str, points: Sequence[dict[str, Any]], first: Result) -> Figure:
+    """Draw each policy's goodput: a curve over several `points`, or the losses at one."""
     figure = new_figure(10, 4.2, title)
     left, right = figure.subplots(1, 2, width_ratios=(3, 2) if len(points) > 1 else (1, 1))
     if len(points) > 1:

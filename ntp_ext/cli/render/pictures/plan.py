@@ -14,6 +14,7 @@ from ntp_ext.cli.render.pictures.canvas import BLUE, ORANGE, RED, SKY, dress, ne
 
 
 def plan_picture(answer: dict[str, Any]) -> Figure:
+    """Draw a layout's shards, memory, throughput and sync traffic."""
     degrees = answer["degrees"]
     names = list(degrees[0]["shards"][0]["holds"])
     top = 0.9 + 0.22 * min(len(degrees) * len(names), 60)
@@ -40,7 +41,7 @@ def plan_picture(answer: dict[str, Any]) -> Figure:
 
 
 def _shards(axes: Axes, degrees: list[dict[str, Any]], names: list[str], layer: int) -> None:
-    """Shards lie end to end, so a copied KV head counts for each of its holders."""
+    """Draw shards end to end, so that a copied KV head counts for each of its holders."""
     labels: list[str] = []
     for name in names:
         for each in degrees:

@@ -28,7 +28,7 @@ MAPS = {"samples": "Samples of each replica", "power_limit": "Power limit of eac
 
 
 def run_picture(history: History) -> Figure:
-    """All panels share the run's time. One that the log has nothing for is left out."""
+    """Draw a run's curves and heat maps on one time axis, leaving out those with no data."""
     steps, end = history.steps, history.seconds or 1
     unit, seconds = next((unit for unit in UNITS if end > 5 * unit[1]), UNITS[-1])
     curves = {key: _column(steps, key) for key in CURVES}
@@ -81,7 +81,7 @@ def _curve(
 
 
 def _maps(history: History, end: float) -> dict[str, NDArray[np.float64]]:
-    """A row for each replica, with what was in force at each column's time."""
+    """Build the heat maps: a row for each replica, with its value at each column's time."""
     changes, steps = history.changes, history.steps
     moments = (np.arange(COLUMNS) + 0.5) * end / COLUMNS
     shape = 1 + max(max(change.replicas) for change in changes), COLUMNS

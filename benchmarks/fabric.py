@@ -60,13 +60,13 @@ def fabric(layout: Layout, megabits: int) -> Iterator[list[str]]:
 @contextmanager
 def inside(namespace: str) -> Iterator[None]:
     """Enter a rank's namespace. gloo groups connected inside keep its links for good."""
-    with Path("/proc/thread-self/ns/net").open() as home, Path(namespace).open() as there:
+    with Path("/proc/thread-self/ns/net").open() as before, Path(namespace).open() as there:
         _setns(there.fileno())
         os.environ["GLOO_SOCKET_IFNAME"] = "nic"
         try:
             yield
         finally:
-            _setns(home.fileno())
+            _setns(before.fileno())
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 

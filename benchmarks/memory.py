@@ -3,7 +3,7 @@
 python benchmarks/memory.py [LAYOUT [SIZE...]]
 
 Two Llamas ten times apart are saved in bf16 shards and trained with AdamW on a few tokens, so that
-activations hardly count. On CPU the figure is the kernel's peak of resident memory, mapped files
+activations hardly count. On CPU the value is the kernel's peak of resident memory, mapped files
 included, above that of a worker that has just trained and exported a tiny model. The target is
 that loading takes no more than the share and one full tensor.
 """

@@ -53,8 +53,8 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tp: Degrees = "4,4")
             f"step {ours['step']}: loss {ours['loss']:.6f} against {loss.item():.6f}, "
             f"gradient norm {ours['grad_norm']:.6f} against {norm.item():.6f}"
         )
-        figures = [ours["loss"], ours["grad_norm"]], [loss.item(), norm.item()]
-        torch.testing.assert_close(*figures, rtol=1e-4, atol=0)
+        metrics = [ours["loss"], ours["grad_norm"]], [loss.item(), norm.item()]
+        torch.testing.assert_close(*metrics, rtol=1e-4, atol=0)
     errors = {
         key: ((sharded[key] - whole).norm() / (whole - start[key]).norm()).item()
         for key, whole in model.state_dict().items()

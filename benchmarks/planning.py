@@ -74,7 +74,7 @@ def seconds_to_plan(model: str, degrees: list[int], replica: int) -> float:
         planned = first_ranks_plan(model, degrees, replica)
         rounds = schedule_rounds(planned).rounds
         seconds.append(time.perf_counter() - start)
-    wanted = sum(n for route in planned.routes for s in route.stages for _, _, n in s.sends)
+    wanted = sum(n for route in planned.routes for s in route.phases for _, _, n in s.sends)
     sent = sum(each.sends[:, 2].sum() for each in rounds)
     assert wanted <= sent <= 1.01 * wanted, "the rounds do not send what was planned"
     return statistics.median(seconds)

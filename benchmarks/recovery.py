@@ -78,15 +78,15 @@ def model_and_data(job: ntp_ext.Job | None) -> tuple[nn.Module, list[Tensor]]:
 @cache
 def one_process() -> dict[int, list[float]]:
     """Compute each step's loss and gradient norm, from torch alone."""
-    (model, data), figures = model_and_data(None), {}
+    (model, data), metrics = model_and_data(None), {}
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR)
     for step, x in enumerate(data, 1):
         (loss := model(x).square().mean()).backward()
         norm = torch.cat([p.grad.flatten() for p in model.parameters()]).double().norm()
-        figures[step] = [loss.item(), norm.item()]
+        metrics[step] = [loss.item(), norm.item()]
         optimizer.step()
         optimizer.zero_grad()
-    return figures
+    return metrics
 
 
 def victim_of(tp: str) -> int:
@@ -117,7 +117,7 @@ def worker(mode: str, tp: str, folder: str) -> None:
             if result.step in (1, FATAL_STEP - 1):
                 trainer.save()
             line = {"worker": job.worker, "step": result.step, "time": time.time()}
-            line |= {"pid": os.getpid(), "figures": [result.loss, result.grad_norm]}
+            line |= {"pid": os.getpid(), "metrics": [result.loss, result.grad_norm]}
             line |= {"numel": sum(p.numel() for p in model.parameters())}
             line |= {"peak": memory and memory.take(), "across": trainer.membership.bytes_across}
             with Path(folder, "log").open("a") as log:
@@ -144,7 +144,7 @@ def run(mode: str, tp: str) -> dict[tuple[int, int], dict[str, Any]]:
         lines = map(json.loads, Path(folder, "log").read_text().splitlines())
         log = {(line["worker"], line["step"]): line for line in lines}
     for (_, step), line in log.items():
-        torch.testing.assert_close(line["figures"], one_process()[step], rtol=1e-4, atol=0)
+        torch.testing.assert_close(line["metrics"], one_process()[step], rtol=1e-4, atol=0)
     restarted, replaced = log[0, 1]["pid"] != log[0, STEPS]["pid"], (victim_of(tp), STEPS) in log
     assert restarted == replaced == (mode == "restart"), f"the {mode} run recovered in another way"
     return log

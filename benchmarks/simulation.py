@@ -60,8 +60,8 @@ def main(*, most_days: Count = 1460) -> bool:
     for case in (case for case in CASES if case[-1] <= most_days):
         runs, seconds, used = map(min, zip(*(simulate(*case) for _ in range(3)), strict=True))
         faults = runs * Rates(days=case[-1]).expected(case[0])
-        figures = f"{faults:,.0f}", f"{seconds:.1f}", f"{used:.1f}", f"{1e6 * used / faults:.1f}"
-        table.add_row(*(f"{number:,}" for number in case), *figures)
+        values = f"{faults:,.0f}", f"{seconds:.1f}", f"{used:.1f}", f"{1e6 * used / faults:.1f}"
+        table.add_row(*(f"{number:,}" for number in case), *values)
     Console().print(table)
     return True
 

@@ -124,7 +124,7 @@ class Saboteur:
         self.refill()
         time.sleep(settle)
         pids = [w.pid for w in Status.wait_for(self._store).workers if w.worker in WITNESSES]
-        figures = []
+        values = []
         for process in map(psutil.Process, pids):
             samples = []
             for _ in range(20):  # a transfer or a save has a thread of its own for a moment
@@ -132,8 +132,8 @@ class Saboteur:
                 samples.append((process.num_threads(), process.num_fds(), megabytes))
                 time.sleep(0.05)
             threads, descriptors, memory = map(min, zip(*samples, strict=True))
-            figures.append((threads, descriptors, memory))
-        return figures
+            values.append((threads, descriptors, memory))
+        return values
 
     def train(self, steps: int) -> None:
         goal = self._store.wait_for("steps") + steps

@@ -58,8 +58,8 @@ def plain_loop(model: Any, job: ntp_ext.Job, tokens: torch.Tensor) -> Any:
     return step
 
 
-def record(step: Action, figures: list[object]) -> None:
-    figures.append(step())
+def record(step: Action, metrics: list[object]) -> None:
+    metrics.append(step())
 
 
 def measure(job: ntp_ext.Job, file: str, names: list[str], most_rounds: int) -> list[Row]:
@@ -79,14 +79,14 @@ def measure(job: ntp_ext.Job, file: str, names: list[str], most_rounds: int) -> 
             return result.loss, result.grad_norm
 
         steps = ours, plain_loop(plain, job, tokens), lambda: rival.step(tokens)
-        figures: list[list[object]] = [[] for _ in steps]
-        actions = [partial(record, *pair) for pair in zip(steps, figures, strict=True)]
+        metrics: list[list[object]] = [[] for _ in steps]
+        actions = [partial(record, *pair) for pair in zip(steps, metrics, strict=True)]
         for action in actions * 3:  # to warm up
             action()
         on, off, theirs = in_turns(actions, min(rounds, most_rounds), job)
-        for action in actions:  # a step's figures say nothing of its own update
+        for action in actions:  # a step's metrics say nothing of its own update
             action()
-        torch.testing.assert_close(figures[1:], [figures[0]] * 2, rtol=1e-3, atol=0)
+        torch.testing.assert_close(metrics[1:], [metrics[0]] * 2, rtol=1e-3, atol=0)
         return [
             Row(f"{name}: beside DTensor", on, theirs, at_most=0.9),
             Row(f"{name}: failure handling on, beside off", on, off, at_most=1.01),

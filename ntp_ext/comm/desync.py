@@ -47,7 +47,7 @@ class DesyncDetector:
         self._member, self._epoch = member, member.epoch
         self._control, self._world, self._tp_control, self._tp = control, world, tp_control, tp
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._patrol, name="ntp-desync", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="ntp-desync", daemon=True)
 
     def start(self) -> None:
         self._member.on_leaving("desync", self._stop)
@@ -57,7 +57,7 @@ class DesyncDetector:
         self._stopped.set()
         self._thread.join()
 
-    def _patrol(self) -> None:
+    def _poll(self) -> None:
         epoch, tallies = self._epoch, None
         seconds = LOOK_SECONDS * max(self._world.size / RANKS_PER_LOOK, 1)
         with suppress(StoreError):  # without the store, the supervisor ends this process

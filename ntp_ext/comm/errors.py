@@ -1,4 +1,4 @@
-"""The released home of the errors, which are defined in `ntp_ext.errors`."""
+"""The errors at their released path. They are defined in `ntp_ext.errors`."""
 
 from ntp_ext.errors import CommunicationError, JobFailure, Refusal
 

@@ -72,7 +72,7 @@ class Member:
         self._tripwire = tripwire or Tripwire()
         self.epoch = self._new_epoch(0)
         self.awaits_quorum = False
-        self._chores: dict[str, Callable[[], None]] = {}
+        self._cleanups: dict[str, Callable[[], None]] = {}
         self._news = MembershipLog(store.clone())  # the watcher's own
         self._watcher = threading.Thread(target=self._watch, name="ntp-member", daemon=True)
         self._lock = threading.Lock()
@@ -158,11 +158,11 @@ class Member:
     def prove(self) -> None:
         self.role = Role.PROVEN
 
-    def on_leaving(self, name: str, chore: Callable[[], None]) -> None:
-        """Have `chore` done at the end. An earlier one of the same name is done now."""
-        if name in self._chores:
-            self._chores.pop(name)()
-        self._chores[name] = chore
+    def on_leaving(self, name: str, cleanup: Callable[[], None]) -> None:
+        """Run `cleanup` at the end. An earlier one of the same name runs now."""
+        if name in self._cleanups:
+            self._cleanups.pop(name)()
+        self._cleanups[name] = cleanup
 
     def leave(self, kind: Kind, text: str = "", status: int = 0) -> None:
         """Post a last event, abort the epoch and join the watcher, which that event wakes."""
@@ -171,8 +171,8 @@ class Member:
         with suppress(StoreError):
             self.post(kind, text, status)
         self.epoch.abort()
-        while self._chores:
-            self._chores.popitem()[1]()
+        while self._cleanups:
+            self._cleanups.popitem()[1]()
         if self._watcher.is_alive():
             self._watcher.join()
 
@@ -224,10 +224,10 @@ class Member:
             time.sleep(POLL_SECONDS)
         return []
 
-    def _vanish(self, status: int, obituary: str = "") -> NoReturn:
-        if obituary:
+    def _vanish(self, status: int, cause: str = "") -> NoReturn:
+        if cause:
             with suppress(StoreError):
-                self.post("died", obituary, status)
+                self.post("died", cause, status)
         os._exit(status)
 
     def _at_exit(self) -> None:

@@ -1,6 +1,6 @@
 """The uneven all-to-all that takes tokens to their experts' ranks, and back.
 
-Rows are sorted by expert at both ends: at home, where their tokens are, and away, at the experts.
+Rows are sorted by expert at both ends: `local` at their tokens' source, `routed` at the experts.
 Shard `s` has experts `marks[s]` to `marks[s + 1]`. A run is the rows of one rank for one expert.
 """
 
@@ -44,7 +44,7 @@ class _Route:
     """Describes one rank's part of an all-to-all.
 
     Args:
-        direct: Its runs for its own experts are left out at home, and used where they are away.
+        direct: Its runs for its own experts are left out of `local`, and used in `routed`.
     """
 
     def __init__(self, table: Tensor, handle: int, marks: Sequence[int], direct: bool) -> None:
@@ -54,36 +54,40 @@ class _Route:
         if strays.any():  # which all ranks see, so none is left waiting
             raise ValueError(f"{strays.sum()} choices are not from 0 to {marks[-1] - 1}")
         self.own = slice(*marks[self.job.shard : self.job.shard + 2])
-        self.at_home, self.away = self.table[self.job.shard].copy(), self.table[:, self.own]
+        self.at_source, self.at_experts = self.table[self.job.shard].copy(), self.table[:, self.own]
         if direct:
-            self.at_home[self.own] = 0
+            self.at_source[self.own] = 0
 
-    def rows(self, choices: Tensor, places: Tensor, home: Tensor, away: Tensor) -> Rows:
+    def rows(self, choices: Tensor, places: Tensor, local: Tensor, routed: Tensor) -> Rows:
         """Find each choice's row."""
         if not self.direct:
-            return Rows(places, home)
-        shard, starts = self.job.shard, _starts(self.at_home)
-        starts[self.own] = len(home) + _starts(self.away.sum(0)) + self.away[:shard].sum(0)
+            return Rows(places, local)
+        shard, starts = self.job.shard, _starts(self.at_source)
+        starts[self.own] = (
+            len(local) + _starts(self.at_experts.sum(0)) + self.at_experts[:shard].sum(0)
+        )
         shifts = torch.from_numpy(starts - _starts(self.table[shard]))
-        return Rows(places + shifts.to(places.device, non_blocking=True).take(choices), home, away)
+        return Rows(
+            places + shifts.to(places.device, non_blocking=True).take(choices), local, routed
+        )
 
-    def exchange(self, home: Tensor, away: Tensor, back: bool) -> None:
-        """Fill `away` from `home`, or on the way `back` the reverse."""
+    def exchange(self, local: Tensor, routed: Tensor, back: bool) -> None:
+        """Fill `routed` from `local`, or on the way `back` the reverse."""
         shard, degree = self.job.shard, self.job.degree
         peers = [peer for peer in range(degree) if peer != shard]
-        runs = home.split_with_sizes(self.at_home.tolist())
+        runs = local.split_with_sizes(self.at_source.tolist())
         by_owner = [runs[start:stop] for start, stop in pairwise(self.marks)]
-        runs = away.split_with_sizes(self.away.T.flatten().tolist())
+        runs = routed.split_with_sizes(self.at_experts.T.flatten().tolist())
         by_source = [runs[source::degree] for source in range(degree)]
         copies = [] if self.direct else list(zip(by_owner[shard], by_source[shard], strict=True))
 
-        row_bytes = home.shape[1:].numel() * home.element_size()
-        if self.table.sum() * row_bytes < self.table.size * LONG_RUN_BYTES[home.device.type]:
-            bundles = home.split_with_sizes([sum(map(len, runs)) for runs in by_owner])
+        row_bytes = local.shape[1:].numel() * local.element_size()
+        if self.table.sum() * row_bytes < self.table.size * LONG_RUN_BYTES[local.device.type]:
+            bundles = local.split_with_sizes([sum(map(len, runs)) for runs in by_owner])
             by_owner = [(bundle,) for bundle in bundles]
-            for peer in peers if self.away.shape[1] > 1 else ():
-                sizes = self.away[peer].tolist()
-                bundle = away.new_empty(sum(sizes), *away.shape[1:])
+            for peer in peers if self.at_experts.shape[1] > 1 else ():
+                sizes = self.at_experts[peer].tolist()
+                bundle = routed.new_empty(sum(sizes), *routed.shape[1:])
                 copies += zip(bundle.split_with_sizes(sizes), by_source[peer], strict=True)
                 by_source[peer] = (bundle,)
 
@@ -123,9 +127,9 @@ def all_to_all(
         size: The rows of the result, if that is known. It tells a compiler so.
     """
     route, rows = _Route(table, handle, marks, direct=False), rows.contiguous()
-    result = rows.new_empty((route.at_home if back else route.away).sum(), *rows.shape[1:])
-    home, away = (result, rows) if back else (rows, result)
-    route.exchange(home, away, back)
+    result = rows.new_empty((route.at_source if back else route.at_experts).sum(), *rows.shape[1:])
+    local, routed = (result, rows) if back else (rows, result)
+    route.exchange(local, routed, back)
     return result
 
 
@@ -134,14 +138,14 @@ def _scatter_and_send(
 ) -> tuple[Tensor, Tensor]:
     choices, places, table, handle, marks = path
     route = _Route(table, handle, marks, has_kernels(tokens.dtype, dtype))
-    away, home = (
+    routed, local = (
         tokens.new_empty(sizes.sum(), tokens.shape[-1], dtype=dtype)
-        for sizes in (route.away, route.at_home)
+        for sizes in (route.at_experts, route.at_source)
     )
     summed = None if kept is None else Rows(places, kept)
-    dots = scatter_rows(tokens, route.rows(choices, places, home, away), weights, summed)
-    route.exchange(home, away, back=False)
-    return away, dots
+    dots = scatter_rows(tokens, route.rows(choices, places, local, routed), weights, summed)
+    route.exchange(local, routed, back=False)
+    return routed, dots
 
 
 @ordered_operator(lambda tokens, dtype, size, *_: _fake_rows(tokens, dtype, size))
@@ -184,13 +188,13 @@ def combine(
     """Send the experts' rows back, and return each token's weighted sum of them, in `dtype`.
 
     Args:
-        keep: Also give all rows as they are at home, which the weights' gradient needs.
+        keep: Also give all rows as they are at the source, which the weights' gradient needs.
     """
     route = _Route(table, handle, marks, has_kernels(rows.dtype, dtype) and not keep)
-    away, home = rows.contiguous(), rows.new_empty(route.at_home.sum(), rows.shape[-1])
-    route.exchange(home, away, back=True)
-    tokens = sum_rows(route.rows(choices, places, home, away), weights, dtype)
-    return tokens, home if keep else home.new_empty(0, home.shape[1])
+    routed, local = rows.contiguous(), rows.new_empty(route.at_source.sum(), rows.shape[-1])
+    route.exchange(local, routed, back=True)
+    tokens = sum_rows(route.rows(choices, places, local, routed), weights, dtype)
+    return tokens, local if keep else local.new_empty(0, local.shape[1])
 
 
 def _fake_gradients(

@@ -34,7 +34,7 @@ class Watchdog:
         self._timeout = timeout
         self._operations: deque[tuple[float, Callable[[], bool]]] = deque()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._patrol, name="ntp-watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="ntp-watchdog", daemon=True)
         self._thread.start()
         # Left to their destructors, communicators would abort one by one, which can hang.
         atexit.register(abort)
@@ -54,7 +54,7 @@ class Watchdog:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _patrol(self) -> None:
+    def _poll(self) -> None:
         try:
             while not self._stopped.wait(POLL_SECONDS):
                 self._check()

@@ -14,7 +14,7 @@ from ntp_ext.control import StoreError
 from ntp_ext.control.membership import Event, MembershipLog
 from ntp_ext.plan import Layout, Place, Policy
 from ntp_ext.plan.domains import Arrival, form_replicas
-from ntp_ext.power.health import UNSEEN, Ailment, Monitor
+from ntp_ext.power.health import UNSEEN, GpuFault, Monitor
 from ntp_ext.power.nvml import Host, NvmlError
 from ntp_ext.power.site import find_site, nvml_mode, visible_gpus
 
@@ -37,23 +37,23 @@ def inspect_gpu(member: Member, device_type: str) -> None:
         devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         uuids = [f"GPU-{device.uuid}" for device in devices]
     member.site = site = find_site(member.local_rank, uuids)
-    if site.ailment and member.joiner:
+    if site.fault and member.joiner:
         advice = "Choose another with --gpu, or another host"
-        raise ValueError(f"this worker cannot join on {site.ailment}. {advice}")
+        raise ValueError(f"this worker cannot join on {site.fault}. {advice}")
 
 
 def form_layout(member: Member, layout: Layout | None, policy: Policy) -> Layout:
     """Make `member.control` the workers that are fit, replica by replica. The others exit."""
     site, everyone = member.site, member.control
-    own = Arrival(member.local_rank, site.uuid, site.domain, site.ailment)
+    own = Arrival(member.local_rank, site.uuid, site.domain, site.fault)
     arrivals = [Arrival(*fields) for fields in everyone.gather("init", own)]
     replicas = form_replicas(arrivals, layout, policy)
     workers = [worker for each in replicas for worker in each]
-    unfit = [each for each in arrivals if each.ailment]
+    unfit = [each for each in arrivals if each.fault]
     if not replicas:
-        raise Refusal(f"no replica has enough sound GPUs; one has {unfit[0].ailment}")
+        raise Refusal(f"no replica has enough sound GPUs; one has {unfit[0].fault}")
     if member.worker not in workers:
-        news = f"is left out ({site.ailment or 'the policy drops what is left of its replica'})"
+        news = f"is left out ({site.fault or 'the policy drops what is left of its replica'})"
         logging.getLogger("ntp_ext").warning("worker %d %s", member.worker, news)
         member.move_to(Place(None))
         member.post("left", news)
@@ -89,14 +89,14 @@ def _warn(log: MembershipLog, worker: int, text: str) -> None:
             logging.getLogger("ntp_ext").warning("worker %d: %s", worker, text)
 
 
-def _report(log: MembershipLog, worker: int, host: Host, ailment: Ailment) -> None:
+def _report(log: MembershipLog, worker: int, host: Host, fault: GpuFault) -> None:
     """Drain or exclude `worker`, or exclude all on its host, whose own monitors may be stuck."""
-    news = "lost its GPU" if ailment.fatal else "has a failing GPU"
+    news = "lost its GPU" if fault.fatal else "has a failing GPU"
     others: set[int] = set()
-    if ailment.whole_host:
+    if fault.whole_host:
         news = "is on a host that needs a reboot"
         others = log.store.workers_on(gpu.uuid for gpu in host.gpus) - {worker}
-    event = Event("died" if ailment.fatal else "drain", worker, f"{news} ({ailment.text})")
+    event = Event("died" if fault.fatal else "drain", worker, f"{news} ({fault.text})")
     logging.getLogger("ntp_ext").warning("%s", event)
     for each in [*sorted(others), worker]:  # its own death ends this process
         log.post(replace(event, worker=each))

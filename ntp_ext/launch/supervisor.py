@@ -198,9 +198,9 @@ class Supervisor:
                 cause = f"went silent with its host or supervisor for {self.heartbeats.timeout:g} s"
                 log.post(Event("died", worker, cause))
         if log.outcome or not log.live:
-            self._dismiss_starters()
+            self._kill_unjoined()
 
-    def _dismiss_starters(self) -> None:
+    def _kill_unjoined(self) -> None:
         for child in list(self._children):
             if child.spec.worker not in self.log.known:
                 self._kill(child)
@@ -215,7 +215,7 @@ class Supervisor:
         else:
             for child in self._children:
                 self.log.post(Event("drain", child.spec.worker, text, status))
-        self._dismiss_starters()
+        self._kill_unjoined()
 
     def _is_over(self) -> bool:
         if self._children:

@@ -1,4 +1,4 @@
-"""What a supervisor tells a worker that it starts, and how the worker reports for duty."""
+"""What a supervisor tells a worker that it starts, and how the worker joins the job."""
 
 from __future__ import annotations
 

@@ -155,11 +155,11 @@ class Grouping:
 
     def _to_owners(self, index: int, replica: int) -> Hop:
         hop = Hop([], [])
-        home = self.cohorts[index]
+        own = self.cohorts[index]
         for other, section in zip(self.cohorts, self._sections, strict=True):
-            if other != home:
-                hop.up.extend(_meet(section, home, replica, other))
-                hop.down.extend(_meet(self._sections[index], home, replica, other))
+            if other != own:
+                hop.up.extend(_meet(section, own, replica, other))
+                hop.down.extend(_meet(self._sections[index], own, replica, other))
         return hop
 
     def _to_hub(self, index: int, replica: int) -> Hop:
@@ -180,9 +180,9 @@ def _divide(section: tuple[int, int], replicas: Cohort) -> list[Share]:
     return [Share(replica, *edges[i : i + 2]) for i, replica in enumerate(replicas)]
 
 
-def _meet(section: tuple[int, int], home: Cohort, replica: int, other: Cohort) -> list[Share]:
+def _meet(section: tuple[int, int], own: Cohort, replica: int, other: Cohort) -> list[Share]:
     """Divide `section` in both cohorts, and find who in `other` has the part of `replica`."""
-    _, start, stop = _divide(section, home)[home.index(replica)]
+    _, start, stop = _divide(section, own)[own.index(replica)]
     return [
         Share(share.replica, max(share.start, start), min(share.stop, stop))
         for share in _divide(section, other)

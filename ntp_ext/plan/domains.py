@@ -15,31 +15,31 @@ class Arrival(NamedTuple):
 
     Attributes:
         domain: Its NVLink domain, if that can span hosts. Otherwise its host is its domain.
-        ailment: Why its GPU is unfit, if it is.
+        fault: Why its GPU is unfit, if it is.
     """
 
     local_rank: int
     gpu: str | None = None
     domain: str | None = None
-    ailment: str | None = None
+    fault: str | None = None
 
 
 def form_replicas(
     arrivals: Sequence[Arrival], layout: Layout | None, policy: Policy
 ) -> list[list[int]]:
     """List each replica's workers: as `layout` says, or else one replica for each domain."""
-    homes: Sequence[object]
+    domains: Sequence[object]
     if layout:
-        homes = [layout.locate(worker)[0] for worker in range(len(arrivals))]
+        domains = [layout.locate(worker)[0] for worker in range(len(arrivals))]
     else:
         hosts = list(accumulate(each.local_rank == 0 for each in arrivals))
-        homes = [each.domain or host for each, host in zip(arrivals, hosts, strict=True)]
+        domains = [each.domain or host for each, host in zip(arrivals, hosts, strict=True)]
     replicas: dict[object, list[int]] = {}
-    for worker, home in enumerate(homes):
-        replicas.setdefault(home, []).append(worker)
+    for worker, domain in enumerate(domains):
+        replicas.setdefault(domain, []).append(worker)
     formed = []
     for workers in replicas.values():
-        fit = [worker for worker in workers if not arrivals[worker].ailment]
+        fit = [worker for worker in workers if not arrivals[worker].fault]
         if fit == workers or len(fit) >= policy.least_degree(len(workers)):
             formed.append(fit)
     return formed

@@ -62,11 +62,11 @@ def splits(layout: Layout, by_degree: dict[int, Speed], samples: int) -> dict[st
     healthy = samples / -(-samples // len(replicas))
 
     def split(balance: Balance, least: int) -> Split:
-        homes = [replica for replica in replicas if layout.degrees[replica] >= least]
-        own = [lags[home] for home in homes]
-        balancer = Balancer(balance, [1 / lag for lag in own], own, homes, len(replicas))
-        shares = dict(zip(homes, balancer.shares(samples), strict=True))
-        step = max(share * lags[home] for home, share in shares.items())
+        replica_ids = [replica for replica in replicas if layout.degrees[replica] >= least]
+        own = [lags[replica] for replica in replica_ids]
+        balancer = Balancer(balance, [1 / lag for lag in own], own, replica_ids, len(replicas))
+        shares = dict(zip(replica_ids, balancer.shares(samples), strict=True))
+        step = max(share * lags[replica] for replica, share in shares.items())
         return Split([shares.get(r, 0) for r in replicas], sum(shares.values()) / step / healthy)
 
     return {

@@ -1,8 +1,8 @@
-"""Pipelining a sync plan into rounds: in round `t`, chunk `t - 2s` takes its stage `s`.
+"""Pipelining a sync plan into rounds: in round `t`, chunk `t - 2s` takes its phase `s`.
 
 A small replica mostly sends on the way in and mostly receives on the way back, so only such
 rounds keep both directions of its links busy. They run on across bucket boundaries. A chunk's
-stages are two rounds apart, so that one round's kernels run while the next one's messages travel.
+phases are two rounds apart, so that one round's kernels run while the next one's messages travel.
 
 A large piece is sent from its bucket, and its sum is received there: only the terms that a rank
 adds up pass through an inbox. A round's small pieces for one peer are packed into one message.
@@ -25,7 +25,7 @@ from ntp_ext.plan.sync import CUT_ALIGNMENT, TENSOR_ALIGNMENT, Route, SyncPlan, 
 
 Rows = NDArray[np.int64]
 
-LAG = 2  # rounds from one stage of a chunk to its next
+LAG = 2  # rounds from one phase of a chunk to its next
 # A rank's two flat buffers. The first has the wire's type, with the scratch after its buckets.
 # Buckets of another type are in the second, and their chunks are cast to a slot in the scratch.
 WIRE, STAGED = 0, 1
@@ -151,13 +151,13 @@ class _Chunks:
             for bucket, place in zip(plan.buckets, places, strict=True)
             for chunk in bucket.chunks
         ]
-        self.depth = LAG * (len(chunks[0][0].route.stages) - 1) + 2
+        self.depth = LAG * (len(chunks[0][0].route.phases) - 1) + 2
         self.count = len(chunks) + self.depth - 1  # of rounds
         slots = [chunk.route.numel for chunk, space, _ in chunks if space == STAGED]
         self.slots_numel = min(len(slots), self.depth) * max(slots, default=0)
 
         rows_of = cache(_pieces)
-        pieces, runs, homes, casts, position, turn = [], [], [], [], 0, 0
+        pieces, runs, locations, casts, position, turn = [], [], [], [], 0, 0
         for now, ((moves, route), space, start) in enumerate(chunks):
             pieces.append(np.add(rows_of(route, space == STAGED), (now, 0, 0, position, 0)))
             own = [(position + at, start + offset, count) for at, offset, count in moves]
@@ -166,11 +166,11 @@ class _Chunks:
                 slot = first_slot + turn % self.depth * max(slots)
                 casts += [(now, slot + at, start + offset, count) for at, offset, count in moves]
                 own, turn = [(position, slot, route.numel)], turn + 1
-            homes += own
+            locations += own
             position += route.numel
         uses = np.concatenate(pieces)
         measured = uses[:, 1] == _Use.MEASURE
-        self.pieces = _locate(uses[~measured], _table(homes, 3))
+        self.pieces = _locate(uses[~measured], _table(locations, 3))
         self._measured = _locate(uses[measured], _table(runs, 3))
         self._casts = _table(casts, 4)
 
@@ -194,12 +194,12 @@ class _Messages:
 
     def __init__(self, chunks: _Chunks, small_numel: int, pack: bool, first_box: int) -> None:
         self._count = chunks.count
-        now, use, peer, home, length = _join_reductions(chunks.pieces).T
+        now, use, peer, start, length = _join_reductions(chunks.pieces).T
         side = (use > _Use.SEND).astype(np.int64) + (use == _Use.REDUCE)
         large = (length > small_numel) & ((use == _Use.REDUCE) | (not pack))
         order = np.lexsort((large, peer, side, now))  # stable, so both ends list them alike
-        now, use, peer, home, length, side, large = (
-            each[order] for each in (now, use, peer, home, length, side, large)
+        now, use, peer, start, length, side, large = (
+            each[order] for each in (now, use, peer, start, length, side, large)
         )
         starts_message = _changes(now, side, peer) | large
         packed = ~(starts_message & np.append(starts_message[1:], True))
@@ -215,10 +215,10 @@ class _Messages:
 
         firsts = np.flatnonzero(starts_message)
         lengths = np.add.reduceat(np.where(packed, room, length), firsts) if len(firsts) else firsts
-        self._messages = np.array([peer[firsts], np.where(boxed, box, home)[firsts], lengths]).T
+        self._messages = np.array([peer[firsts], np.where(boxed, box, start)[firsts], lengths]).T
         self._when, self._side = now[firsts], side[firsts]
         self._now, self._use = now[boxed], use[boxed]
-        self._moves = np.array([home, box, length]).T[boxed]
+        self._moves = np.array([start, box, length]).T[boxed]
 
     def by_side(self) -> list[list[Rows]]:
         masks = (self._side == side for side in _Side)
@@ -247,14 +247,14 @@ def _pieces(route: Route, is_staged: bool) -> Rows:
     What is measured has its buffer in place of a peer.
     """
     # The norm is of the gradient as it is stored, so a sum in a slot does not count.
-    fused = not is_staged and any(stage.finishes for stage in route.stages)
+    fused = not is_staged and any(phase.finishes for phase in route.phases)
     rows = [(0, _Use.MEASURE, int(is_staged), *owned) for owned in ([] if fused else route.owned)]
-    for index, stage in enumerate(route.stages):
-        adding = _Use.FINISH if fused and stage.finishes else _Use.ADD
-        now, use = LAG * index, adding if stage.adds else _Use.OVERWRITE
-        rows += [(now, _Use.SEND, *transfer) for transfer in stage.sends]
-        rows += [(now, use, *transfer) for transfer in stage.receives]
-        rows += [(now, _Use.REDUCE, 0, 0, stage.all_reduce)] if stage.all_reduce else []
+    for index, phase in enumerate(route.phases):
+        adding = _Use.FINISH if fused and phase.finishes else _Use.ADD
+        now, use = LAG * index, adding if phase.adds else _Use.OVERWRITE
+        rows += [(now, _Use.SEND, *transfer) for transfer in phase.sends]
+        rows += [(now, use, *transfer) for transfer in phase.receives]
+        rows += [(now, _Use.REDUCE, 0, 0, phase.all_reduce)] if phase.all_reduce else []
     return _table(rows, 5)
 
 

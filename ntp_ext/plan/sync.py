@@ -1,7 +1,7 @@
 """One rank's plan for summing gradients over all replicas.
 
 A bucket is cut into chunks, each with a slice of every lane, so that every NIC has work in every
-chunk. A chunk takes these stages:
+chunk. A chunk takes these phases:
 
     copies in a replica -> primary -> cohort member -> owner (or a hub's all-reduce)
 
@@ -31,8 +31,8 @@ Transfer = tuple[int, int, int]  # peer rank, offset, elements
 Move = tuple[int, int, int]  # to, from, elements
 
 
-@dataclass(frozen=True, eq=False)  # by identity: chunks that are alike share their stages
-class Stage:
+@dataclass(frozen=True, eq=False)  # by identity: chunks that are alike share their phases
+class SyncPhase:
     """Lists a rank's transfers for one chunk in one round. Those with one peer match in order."""
 
     sends: Sequence[Transfer] = ()
@@ -50,7 +50,7 @@ class Route(NamedTuple):
 
     numel: int
     primary: int
-    stages: tuple[Stage, ...]
+    phases: tuple[SyncPhase, ...]
     owned: tuple[tuple[int, int], ...] = ()
 
 
@@ -75,7 +75,7 @@ class SyncPlan:
 
     Attributes:
         small_numel: Pieces up to this size are not worth a message of their own.
-        folding: The buckets whose first stage, the sum of partial copies, any rank may have.
+        folding: The buckets whose first phase, the sum of partial copies, any rank may have.
     """
 
     grouping: Grouping
@@ -94,10 +94,10 @@ class SyncPlan:
         layout, hub = self.grouping.layout, len(self.grouping.hub_replicas) or 1
         domain = layout.ranks(layout.locate(self.rank)[0])
         return sum(
-            sum(count for peer, _, count in stage.sends if peer not in domain)
-            + stage.all_reduce * 2 * (hub - 1) / hub
+            sum(count for peer, _, count in phase.sends if peer not in domain)
+            + phase.all_reduce * 2 * (hub - 1) / hub
             for route in self.routes
-            for stage in route.stages
+            for phase in route.phases
         )
 
 
@@ -234,13 +234,13 @@ class _Planner:
                 copy_up.append(copy)
                 fold_up += [copy] if lane.partial else []
             offset = end
-        stages = [Stage(up, down, adds=True) for up, down in [(fold_up, fold_down), *hops]]
+        phases = [SyncPhase(up, down, adds=True) for up, down in [(fold_up, fold_down), *hops]]
         if hops and not self._has_hub:
-            stages[-1] = replace(stages[-1], finishes=True)
+            phases[-1] = replace(phases[-1], finishes=True)
         if self._has_hub:
-            stages.append(Stage(all_reduce=primary if self._in_hub else 0))
-        stages += [Stage(down, up) for up, down in [*reversed(hops), (copy_up, copy_down)]]
-        return Route(offset, primary, tuple(stages), tuple(each[1:] for each in owned))
+            phases.append(SyncPhase(all_reduce=primary if self._in_hub else 0))
+        phases += [SyncPhase(down, up) for up, down in [*reversed(hops), (copy_up, copy_down)]]
+        return Route(offset, primary, tuple(phases), tuple(each[1:] for each in owned))
 
 
 def _transfers(

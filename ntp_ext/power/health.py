@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 2  # for a thread that may be stuck in a sick driver
 UNSEEN = ", so a fault may show only as a CUDA error or a timeout"
 
 
-class Ailment(NamedTuple):
+class GpuFault(NamedTuple):
     """Describes what is wrong with a GPU.
 
     Attributes:
@@ -30,26 +30,26 @@ class Ailment(NamedTuple):
     text: str
     whole_host: bool = False
 
-    def after(self, lead: str) -> Ailment:
+    def after(self, lead: str) -> GpuFault:
         return self._replace(text=lead + self.text)
 
 
 # A GPU that is lost while in use breaks the driver's memory manager, which its whole host shares.
-LOST = Ailment(True, "lost to the driver", whole_host=True)
+LOST = GpuFault(True, "lost to the driver", whole_host=True)
 # Any other Xid is the application's (13, 31, 43, 45), or shows in the driver's recovery action.
 XIDS = {
-    46: Ailment(True, "stopped processing"),
-    48: Ailment(True, "a double-bit ECC error"),
-    62: Ailment(True, "a halted micro-controller"),
-    64: Ailment(True, "a memory row that cannot be remapped"),
-    74: Ailment(True, "an NVLink error"),
-    79: Ailment(True, "fallen off the bus", whole_host=True),
-    94: Ailment(False, "a contained memory error"),
-    95: Ailment(True, "an uncontained memory error"),
-    119: Ailment(True, "a GSP timeout"),
-    120: Ailment(True, "a GSP error"),
-    140: Ailment(True, "an unrecovered ECC error"),
-    158: Ailment(True, "a fatal timeout"),
+    46: GpuFault(True, "stopped processing"),
+    48: GpuFault(True, "a double-bit ECC error"),
+    62: GpuFault(True, "a halted micro-controller"),
+    64: GpuFault(True, "a memory row that cannot be remapped"),
+    74: GpuFault(True, "an NVLink error"),
+    79: GpuFault(True, "fallen off the bus", whole_host=True),
+    94: GpuFault(False, "a contained memory error"),
+    95: GpuFault(True, "an uncontained memory error"),
+    119: GpuFault(True, "a GSP timeout"),
+    120: GpuFault(True, "a GSP error"),
+    140: GpuFault(True, "an unrecovered ECC error"),
+    158: GpuFault(True, "a fatal timeout"),
 }
 # These Xids are for the operator. The GPU works as before.
 NOTICES = {
@@ -57,39 +57,39 @@ NOTICES = {
     92: "a high rate of single-bit ECC errors",
 }
 RECOVERY_ACTIONS = {
-    1: Ailment(True, "a reset"),
-    2: Ailment(True, "a reboot", whole_host=True),
-    3: Ailment(False, "its peer traffic to be drained"),
-    4: Ailment(False, "a drain and a reset"),
-    5: Ailment(False, "its IMEX domain to be recovered"),
-    6: Ailment(True, "a reset of its bus"),
-    7: Ailment(True, "a reboot", whole_host=True),
+    1: GpuFault(True, "a reset"),
+    2: GpuFault(True, "a reboot", whole_host=True),
+    3: GpuFault(False, "its peer traffic to be drained"),
+    4: GpuFault(False, "a drain and a reset"),
+    5: GpuFault(False, "its IMEX domain to be recovered"),
+    6: GpuFault(True, "a reset of its bus"),
+    7: GpuFault(True, "a reboot", whole_host=True),
 }
 # Of NVML's errors. The others are about the caller or the software, and not about the GPU.
 RESET_REQUIRED = 16
 GPU_ERRORS = {8, 11, 28, 999}  # its power cables, its interrupts, not found, unknown
 
 
-def examine(gpu: Gpu, xids: Iterable[int] = (), neighbours: Iterable[Gpu] = ()) -> Ailment | None:
+def examine(gpu: Gpu, xids: Iterable[int] = (), neighbours: Iterable[Gpu] = ()) -> GpuFault | None:
     """Return the worst fault of a GPU, or of the host that it shares with `neighbours`."""
     # Xids first: the queries can hang on the very fault that an Xid announces.
     found = [XIDS[xid].after(f"{gpu}: Xid {xid}, ") for xid in xids if xid in XIDS]
-    if not any(ailment.fatal for ailment in found):
+    if not any(fault.fatal for fault in found):
         if gpu.remapping_failed():
             found.append(XIDS[64].after(f"{gpu}: "))
         if (action := gpu.recovery_action()) and action in RECOVERY_ACTIONS:
             found.append(RECOVERY_ACTIONS[action].after(f"{gpu}: the driver asks for "))
-        if (fault := gpu.fault()) and fault.code == RESET_REQUIRED:
+        if (error := gpu.query_error()) and error.code == RESET_REQUIRED:
             found.append(RECOVERY_ACTIONS[1].after(f"{gpu}: the driver asks for "))
         suspects = [gpu, *neighbours] if action is None else [gpu]  # an old driver has no verdict
         found += [LOST.after(f"{each}: ") for each in suspects if each.is_lost()]
-    return max(found, key=lambda ailment: (ailment.fatal, ailment.whole_host), default=None)
+    return max(found, key=lambda fault: (fault.fatal, fault.whole_host), default=None)
 
 
-def unresponsive(gpu: Gpu) -> Ailment | None:
+def unresponsive(gpu: Gpu) -> GpuFault | None:
     """Return the fault of a GPU that fails a plain query. Unlike `examine`'s, it may pass."""
-    if (fault := gpu.fault()) and fault.code in GPU_ERRORS:
-        return Ailment(True, f"{gpu}: it does not answer ({fault})")
+    if (error := gpu.query_error()) and error.code in GPU_ERRORS:
+        return GpuFault(True, f"{gpu}: it does not answer ({error})")
     return None
 
 
@@ -97,7 +97,7 @@ class Monitor:
     """Reads a GPU on a thread, so that no step waits for the driver.
 
     Args:
-        report: Called once for a warning, and once for a fatal ailment.
+        report: Called once for a warning, and once for a fatal fault.
         neighbours: The other GPUs of its host.
         warn: Gets a sentence, once, if it cannot see all of the GPU's faults.
 
@@ -108,7 +108,7 @@ class Monitor:
     def __init__(
         self,
         gpu: Gpu,
-        report: Callable[[Ailment], object],
+        report: Callable[[GpuFault], object],
         neighbours: Sequence[Gpu] = (),
         warn: Callable[[str], object] | None = None,
     ) -> None:
@@ -117,7 +117,7 @@ class Monitor:
         self.energy: int | None = None
         self._report = report
         self._neighbours = neighbours
-        self._reported: set[bool] = set()  # by `Ailment.fatal`
+        self._reported: set[bool] = set()  # by `GpuFault.fatal`
         self._logged: set[int] = set()
         self._warn = warn or logging.getLogger("ntp_ext").warning
         self._has_warned = False
@@ -154,23 +154,23 @@ class Monitor:
         for xid in sorted((NOTICES.keys() - self._logged) & set(xids)):
             self._logged.add(xid)
             logging.getLogger("ntp_ext").warning("%s: Xid %d, %s", self.gpu, xid, NOTICES[xid])
-        ailment = examine(self.gpu, xids, self._neighbours)
-        if not (ailment and ailment.fatal):
-            ailment = self._poll() or ailment
-        if ailment and ailment.fatal not in self._reported:
-            self._report(ailment)
-            self._reported.add(ailment.fatal)
-        if not (ailment and ailment.fatal):
+        fault = examine(self.gpu, xids, self._neighbours)
+        if not (fault and fault.fatal):
+            fault = self._poll() or fault
+        if fault and fault.fatal not in self._reported:
+            self._report(fault)
+            self._reported.add(fault.fatal)
+        if not (fault and fault.fatal):
             with suppress(NvmlError):
                 self.energy, self.limit = self.gpu.energy(), self.gpu.enforced_limit()
 
-    def _poll(self) -> Ailment | None:
-        fault = self.gpu.fault()
-        self._failed_polls = self._failed_polls + 1 if fault else 0
-        if not fault or fault.code == NOT_SUPPORTED or self._failed_polls < FAILED_POLLS:
+    def _poll(self) -> GpuFault | None:
+        error = self.gpu.query_error()
+        self._failed_polls = self._failed_polls + 1 if error else 0
+        if not error or error.code == NOT_SUPPORTED or self._failed_polls < FAILED_POLLS:
             return None
-        if fault.code not in GPU_ERRORS:
-            self._miss("state", fault)
+        if error.code not in GPU_ERRORS:
+            self._miss("state", error)
         return unresponsive(self.gpu)
 
     def _miss(self, what: str, error: NvmlError) -> None:

@@ -119,7 +119,7 @@ class Gpu:
         rows = self._ask_if_able("GetRemappedRows")
         return rows and bool(rows[3])
 
-    def fault(self) -> NvmlError | None:
+    def query_error(self) -> NvmlError | None:
         """Return the error that a plain query fails with, if any."""
         try:
             self.limit()
@@ -128,7 +128,7 @@ class Gpu:
         return None
 
     def is_lost(self) -> bool:
-        return (fault := self.fault()) is not None and fault.code == GPU_IS_LOST
+        return (error := self.query_error()) is not None and error.code == GPU_IS_LOST
 
     def _field(self, field: int, scope: int = 0) -> int | None:
         fields = self._ask_if_able("GetFieldValues", [(field, scope)])

@@ -18,14 +18,14 @@ class Site:
     Attributes:
         obstacle: Why there is no `gpu`, if there is none.
         uses_nvml: Whether there should be one.
-        ailment: Why the worker should not start.
+        fault: Why the worker should not start.
         left_out: The UUIDs of the job's GPUs that were unfit at launch.
     """
 
     host: Host = field(default_factory=lambda: Host([], []))
     gpu: Gpu | None = None
     obstacle: str = "the job does not use NVML"
-    ailment: str | None = None
+    fault: str | None = None
     monitor: Monitor | None = None
     left_out: tuple[str, ...] = ()
     uses_nvml: bool = False
@@ -70,11 +70,11 @@ def _look_up(local_rank: int, cuda_uuids: list[str] | None) -> Site:
     # CUDA does not count a lost GPU, so the last local ranks would share one with the first.
     if name in host.lost or (cuda_uuids and 0 <= local_rank - len(names) < len(host.lost)):
         lost = name if name in host.lost else host.lost[local_rank - len(names)]
-        return Site(host, ailment=f"GPU {lost}: lost to the driver")
+        return Site(host, fault=f"GPU {lost}: lost to the driver")
     if not (gpu := host.gpu(name)):
         return Site(host, obstacle=f"NVML does not know GPU {name}, which may be a MIG slice")
-    ailment = examine(gpu) or unresponsive(gpu)
-    return Site(host, gpu, ailment=ailment.text if ailment else None)
+    fault = examine(gpu) or unresponsive(gpu)
+    return Site(host, gpu, fault=fault.text if fault else None)
 
 
 def visible_gpus(host: Host) -> list[int | str]:

@@ -10,7 +10,7 @@ from ntp_ext.power.boost import PowerBoost
 from ntp_ext.power.budget import WATT, boosted, budget_of, share_out, total_found
 from ntp_ext.power.ceiling import POWER_BRAKE, SLOWDOWN, THERMAL, outside_hold
 from ntp_ext.power.claims import claims_of
-from ntp_ext.power.health import Ailment, examine, unresponsive
+from ntp_ext.power.health import GpuFault, examine, unresponsive
 from ntp_ext.power.journal import Journal
 from ntp_ext.power.limits import Limit
 from ntp_ext.power.nvml import Gpu, Host, NvmlError
@@ -46,14 +46,14 @@ def survey(host: Host, boost: PowerBoost, dead: Sequence[int]) -> list[Reading]:
         raise ValueError(f"this host has no GPU {index}")
     readings = [Reading(index, True, f"GPU {index}: lost to the driver") for index in host.lost]
     for gpus in host.domains().values():
-        ailments = {gpu: examine(gpu) or unresponsive(gpu) for gpu in gpus}
-        idle = [gpu for gpu in gpus if ailments[gpu] or gpu.index in dead]
+        faults = {gpu: examine(gpu) or unresponsive(gpu) for gpu in gpus}
+        idle = [gpu for gpu in gpus if faults[gpu] or gpu.index in dead]
         idle = idle if idle or dead or host.lost else gpus[-1:]
         limits = [Limit(gpu, _journal_of(gpu)) for gpu in gpus]
         for limit in limits:
             limit.read()
         targets = _dry_run({x.gpu.uuid: x for x in limits}, idle, host.lost, boost)
-        readings += [_describe(x, x.gpu in idle, ailments[x.gpu], targets) for x in limits]
+        readings += [_describe(x, x.gpu in idle, faults[x.gpu], targets) for x in limits]
     return sorted(readings)
 
 
@@ -67,15 +67,13 @@ def _journal_of(gpu: Gpu) -> Journal:
     return own
 
 
-def _describe(
-    limit: Limit, dead: bool, ailment: Ailment | None, targets: dict[str, int]
-) -> Reading:
+def _describe(limit: Limit, dead: bool, fault: GpuFault | None, targets: dict[str, int]) -> Reading:
     gpu, now = limit.gpu, limit.now if limit.is_known else None
     module = gpu.module()
     return Reading(
         index=gpu.index,
         dead=dead,
-        health=ailment.text if ailment else None,
+        health=fault.text if fault else None,
         name=_try(gpu.name),
         uuid=gpu.uuid,
         domain=gpu.fabric,

@@ -108,7 +108,7 @@ class Simulation:
             rates.setdefault(name, pace.rate)
 
         for random in np.random.default_rng(self._seed).spawn(runs):
-            edges, damage = self._live_through(source, random)
+            edges, damage = self._draw_history(source, random)
             paces = self._paces(damage)
             histories.append(_History(edges, damage.struck, paces["drop"]))
             failed += float(np.diff(edges) @ damage.down / edges[-1] / gpus / runs)
@@ -124,7 +124,7 @@ class Simulation:
         outcomes = {name: _outcome(losses[name], peaks[name]) for name in POLICIES}
         return Result(outcomes, runs, failed, held_back, histories[0].edges / DAY, rates)
 
-    def _live_through(self, source: Source, random: np.random.Generator) -> tuple[Floats, Damage]:
+    def _draw_history(self, source: Source, random: np.random.Generator) -> tuple[Floats, Damage]:
         gpus = self._cluster.size
         faults = source.draw(gpus, random).blasted(self._radius, gpus)
         faults = postpone_rejoins(faults, self._costs.rejoin_hours / 24)

@@ -143,7 +143,7 @@ def test_a_gpu_that_keeps_failing_queries_is_broken(make_gpus, caplog, error, fa
         monitor.stop()
     assert (len(heard), len(caplog.messages)) == (fatal, warnings)
     (card,) = survey(Host.find(), PowerBoost(), dead=())
-    for text in card.health, find_site(0, None).ailment:
+    for text in card.health, find_site(0, None).fault:
         assert ("GPU 0: it does not answer" in str(text)) == fatal
 
 
@@ -190,7 +190,7 @@ def test_a_worker_finds_its_gpu_by_uuid_and_does_not_double_up_for_a_lost_one(ma
     gpus[1].is_lost = True
     sites = [find_site(rank, [gpus[n].uuid for n in (3, 0, 2)]) for rank in range(4)]
     assert [site.gpu and site.gpu.index for site in sites] == [3, 0, 2, None]
-    assert [site.ailment for site in sites] == [None] * 3 + ["GPU 1: lost to the driver"]
+    assert [site.fault for site in sites] == [None] * 3 + ["GPU 1: lost to the driver"]
     os.environ["NTP_EXT_NVML"] = "auto"
     assert find_site(0, None).gpu is None and find_site(0, [gpus[0].uuid]).gpu
 
@@ -258,10 +258,10 @@ def test_the_worker_that_sees_xid_79_excludes_its_stuck_neighbours(ranks, make_g
 def test_no_worker_starts_on_a_host_that_needs_a_reboot(make_gpus):
     gpus = make_gpus(4, hosts=2)
     gpus[1].report(79)
-    assert find_site(0, None).ailment == "GPU 0: the driver asks for a reboot"
+    assert find_site(0, None).fault == "GPU 0: the driver asks for a reboot"
     assert all(card.dead for card in survey(Host.find(), PowerBoost(), dead=()))
     os.environ["NTP_TEST_HOST"] = "1"
-    assert find_site(0, None).ailment is None
+    assert find_site(0, None).fault is None
 
 
 def test_a_warning_drains_a_worker_with_no_step_redone(ranks, make_gpus):

@@ -129,7 +129,7 @@ def test_replicas_form_by_domain_or_host_without_the_unfit():
     arrivals = [Arrival(local, domain=domain) for domain in hosts for local in (0, 1)]
     assert form_replicas(arrivals, None, Policy()) == [[0, 1, 4, 5], [2, 3], [6, 7], [8, 9]]
     for worker in 0, 6, 7:
-        arrivals[worker] = arrivals[worker]._replace(ailment="lost")
+        arrivals[worker] = arrivals[worker]._replace(fault="lost")
     assert form_replicas(arrivals, None, Policy()) == [[1, 4, 5], [2, 3], [8, 9]]
     assert form_replicas(arrivals, Layout.of("6,2,2"), Policy()) == [[1, 2, 3, 4, 5], [8, 9]]
     assert form_replicas(arrivals, None, Policy("drop")) == [[2, 3], [8, 9]]

@@ -239,8 +239,8 @@ def test_known_layouts_are_at_their_floor(degrees, floor_over_healthy):
 def test_a_healthy_job_runs_a_plain_all_reduce():
     specs = [TensorSpec((64, 64), (Axis(64),))]
     (route,) = plan(specs, choose_grouping(Layout.of([4, 4, 4])), 5, 10**6, 10**6).routes
-    assert [stage.all_reduce for stage in route.stages if stage.all_reduce] == [16 * 64]
-    assert not any(stage.sends or stage.receives for stage in route.stages)
+    assert [phase.all_reduce for phase in route.phases if phase.all_reduce] == [16 * 64]
+    assert not any(phase.sends or phase.receives for phase in route.phases)
 
 
 @pytest.mark.parametrize(("tp", "most"), [("8,8,8,7", 1.2), ("8,8", 0.51)])

@@ -95,9 +95,9 @@ class Display:
             self._losses[1:] = [result.loss]
         self._recent.append((result.tokens, seconds))
         tokens, elapsed = map(sum, zip(*self._recent, strict=True))
-        figures = f"loss {result.loss:.4f}  {tokens / elapsed:,.0f} tokens/s"
+        metrics = f"loss {result.loss:.4f}  {tokens / elapsed:,.0f} tokens/s"
         self._steps = max(self._steps, result.step)  # an elastic pass takes more
-        self._bar.update(self._task, total=self._steps, completed=result.step, description=figures)
+        self._bar.update(self._task, total=self._steps, completed=result.step, description=metrics)
         self._quiet_for += seconds
         if result.skipped:
             self.say(f"step {result.step} skipped: {result.skipped}")
@@ -105,7 +105,7 @@ class Display:
         due = result.step in (1, self._steps) or result.step % -(-self._steps // LINES) == 0
         if self._bar.disable and (due or self._quiet_for > QUIET_SECONDS):
             self._quiet_for = 0.0
-            self.say(f"step {result.step}/{self._steps}  {figures}")
+            self.say(f"step {result.step}/{self._steps}  {metrics}")
 
     def done(self, model: Path) -> None:
         self.stop()

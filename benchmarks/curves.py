@@ -6,16 +6,13 @@ The defaults are small, as a CPU without bf16 units takes half a minute for a st
 There is no target, but the losses must agree to the precision of bf16.
 """
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import matplotlib.pyplot as plt
 import torch
-from harness import Count, Degrees, launch
+from harness import Count, Degrees, launch, train_through_a_kill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ntp_ext.cli.training import demo
@@ -29,14 +26,7 @@ def sharded(
     flags = f"--tp {tp} --dtype bf16 --lr {LR} --no-shuffle --inject-failure {kill}"
     flags += f" --steps {steps} --global-batch {samples} --seq-len {length} --checkpoint-every 0"
     with TemporaryDirectory() as folder:
-        data, out = Path(folder, "text.txt"), Path(folder, "run")
-        data.write_text(text, "utf-8")
-        command = [sys.executable, "-m", "ntp_ext", "train", "--model", name, *flags.split()]
-        subprocess.run([*command, "--data", data, "--out", out], check=True)
-        events = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
-    before, *_, after = (sum(event["tp"]) for event in events if event["event"] == "layout")
-    assert after == before - 1, "no worker was killed"
-    return [event["loss"] for event in events if event["event"] == "step"]
+        return [step["loss"] for step in train_through_a_kill(name, text, flags, folder)]
 
 
 def unsharded(name: str, text: str, steps: int, samples: int, length: int) -> list[float]:

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -147,6 +148,18 @@ def _seconds(action: Action, repeats: int, job: ntp_ext.Job | None) -> float:
     if job:
         ends = job.world.all_reduce(ends.to(job.device), "max")
     return ends.sum().item() / repeats
+
+
+def train_through_a_kill(name: str, text: str, flags: str, folder: str) -> list[dict[str, Any]]:
+    """Run `ntp-ext train` into `folder`/run, check that a worker died, and return the steps."""
+    data, out = Path(folder, "text.txt"), Path(folder, "run")
+    data.write_text(text, "utf-8")
+    command = [sys.executable, "-m", "ntp_ext", "train", "--model", name, *flags.split()]
+    subprocess.run([*command, "--data", data, "--out", out], check=True)
+    events = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    before, *_, after = (sum(event["tp"]) for event in events if event["event"] == "layout")
+    assert after == before - 1, "no worker was killed"
+    return [event for event in events if event["event"] == "step"]
 
 
 def publish(name: str, title: str, rows: Sequence[Row]) -> bool:

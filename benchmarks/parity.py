@@ -6,14 +6,11 @@ A worker is killed in the second step. There is no target, but losses, norms and
 as closely as in the tests.
 """
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from harness import Degrees, launch
+from harness import Degrees, launch, train_through_a_kill
 from oracle import assert_same_update
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,15 +24,8 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tp: Degrees = "4,4")
     flags = f"--steps {STEPS} --global-batch {BATCH} --seq-len {LENGTH} --lr {LR} --tp {tp}"
     flags += " --optimizer sgd --max-grad-norm 1 --dtype fp32 --no-shuffle --inject-failure 2"
     with TemporaryDirectory() as folder:
-        data, out = Path(folder, "text.txt"), Path(folder, "run")
-        data.write_text(text, "utf-8")
-        command = [sys.executable, "-m", "ntp_ext", "train", "--model", name, *flags.split()]
-        subprocess.run([*command, "--data", data, "--out", out], check=True)
-        events = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
-        logged = [event for event in events if event["event"] == "step"]
-        sharded = AutoModelForCausalLM.from_pretrained(out / "model").state_dict()
-    before, *_, after = (sum(event["tp"]) for event in events if event["event"] == "layout")
-    assert after == before - 1, "no worker was killed"
+        logged = train_through_a_kill(name, text, flags, folder)
+        sharded = AutoModelForCausalLM.from_pretrained(Path(folder, "run/model")).state_dict()
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     start = {key: tensor.clone() for key, tensor in model.state_dict().items()}

@@ -195,7 +195,6 @@ def _own_pieces(
 
 
 def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, Any]:
-    """Return the manifest without its pieces."""
     tensors = {
         entry.key: {
             "shape": entry.spec.shape,

@@ -59,7 +59,6 @@ class _Route:
             self.at_source[self.own] = 0
 
     def rows(self, choices: Tensor, places: Tensor, local: Tensor, routed: Tensor) -> Rows:
-        """Find each choice's row."""
         if not self.direct:
             return Rows(places, local)
         shard, starts = self.job.shard, _starts(self.at_source)

@@ -92,7 +92,6 @@ class MembershipLog:
         return False
 
     def deaths(self, since: int = 0) -> list[str]:
-        """List the deaths from event `since` on."""
         return [str(event) for event in self.events[since:] if event.kind == "died"]
 
     @property

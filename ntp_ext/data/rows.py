@@ -48,7 +48,6 @@ def kind_of(row: Row, skip_empty: bool) -> str:
 
 
 def tokenized(row: Row, loss_masks: bool) -> tuple[list[int], list[int]]:
-    """Return the tokens and the labels of a row of `input_ids`."""
     ids = _integers(row, "input_ids")
     labels = ids if is_empty(row.get("labels")) else _integers(row, "labels")
     for key in LOSS_MASKS if loss_masks else ():

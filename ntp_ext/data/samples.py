@@ -98,7 +98,6 @@ class Samples(ABC):
     def _longest(self) -> int: ...
 
     def _shuffled(self, seed: int, lap: int, skip: int) -> Iterable[int]:
-        """Return the order of one pass, without its first `skip` samples."""
         return (permuted(place, len(self), f"{seed} {lap}") for place in range(skip, len(self)))
 
     @abstractmethod

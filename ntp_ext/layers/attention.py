@@ -164,10 +164,7 @@ class ParallelAttention(ShardedModule):
         mask: Tensor | None = None,
         rotate: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """Attend, after `rotate` has applied positions to the queries and the keys.
-
-        `rotate` takes and returns `[batch, heads, sequence, dim]`.
-        """
+        """Attend, with `rotate` applied to queries and keys of `[batch, heads, sequence, dim]`."""
         query, key, value = self._project(copy_to_shards(input, self.job))
         query, key = (heads.transpose(1, 2) for heads in self.normalize(query, key))
         if rotate is not None:

@@ -28,7 +28,6 @@ LARGEST_FILE = 16 << 20  # but for a tokenizer's
 
 
 def side_files(repository: Repository) -> list[str]:
-    """List the files beside a repository's weights."""
     return [
         name
         for name, size in sorted(repository.sizes.items())

@@ -125,7 +125,6 @@ class Grouping:
 
     @cached_property
     def _sections(self) -> list[tuple[int, int]]:
-        """Return the fraction that each cohort owns."""
         if self.hub:
             return [(0, WHOLE)]
         edges = [round(WHOLE * share) for share in accumulate(self._ownership[:-1], initial=0.0)]

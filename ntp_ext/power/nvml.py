@@ -112,7 +112,6 @@ class Gpu:
         return None if slowdown is None or now is None else slowdown - now
 
     def recovery_action(self) -> int | None:
-        """Return the recovery action that the driver asks for."""
         return self._field(RECOVERY_ACTION)
 
     def remapping_failed(self) -> bool | None:
@@ -120,7 +119,6 @@ class Gpu:
         return rows and bool(rows[3])
 
     def query_error(self) -> NvmlError | None:
-        """Return the error that a plain query fails with, if any."""
         try:
             self.limit()
         except NvmlError as error:
@@ -200,7 +198,6 @@ class Host(NamedTuple):
         return host
 
     def gpu(self, name: int | str) -> Gpu | None:
-        """Find a GPU by index or UUID."""
         return next((gpu for gpu in self.gpus if name in (gpu.index, gpu.uuid)), None)
 
     def domains(self) -> dict[str | None, list[Gpu]]:

@@ -34,6 +34,7 @@ class Recorder:
 
     def __init__(self, metrics: Metrics, worker: int) -> None:
         self._folder = Path(metrics.folder).absolute()
+        self._folder.mkdir(parents=True, exist_ok=True)
         self._worker = worker
         self._log: MetricsLog | None = None
         self._charts = Charts(self._folder / "tensorboard") if metrics.tensorboard else None
@@ -43,7 +44,6 @@ class Recorder:
         self.close()
         if self._worker != change.writer:
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._log = MetricsLog(self._folder / "metrics.jsonl")
         if self._charts:
             self._charts.layout(change)

@@ -8,12 +8,12 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from boosted import kill_while_boosted
 from command import NTP_EXT, events, run, start, torchrun, wait_until
 from faults import Fault, assert_as_if_nothing_happened, kill, survive, train
 from gpus import NO_PERMISSION, NOT_SUPPORTED, RESET_REQUIRED, UNKNOWN, open_state
 from oracle import batches
 from small_run import assert_equals_one_process
-from test_power import kill_while_boosted
 
 from ntp_ext import PowerBoost
 from ntp_ext.comm import JobFailure, Refusal

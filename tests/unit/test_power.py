@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import threading
 from itertools import pairwise
 from pathlib import Path
@@ -11,8 +10,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from boosted import BOOST_AND_WAIT, kill_while_boosted
 from closed_loop import PAPER, least_boost, simulate
-from command import NTP_EXT, run, start, wait_until
+from command import NTP_EXT, run, wait_until
 from gpus import NO_PERMISSION, NOT_SUPPORTED, UNKNOWN
 
 from ntp_ext import PowerBoost, PowerController
@@ -200,25 +200,6 @@ def test_bad_arguments_are_refused(make_gpus):
     gpus[0].clique = 5
     with pytest.raises(ValueError, match="several NVLink domains"):
         PowerController()
-
-
-BOOST_AND_WAIT = """
-import sys, time, ntp_ext
-power = ntp_ext.PowerController()
-power.assign([range(7)], [1.5])
-power.wait()
-print("boosted", "torch" in sys.modules, flush=True)
-time.sleep(int(sys.argv[1]))
-"""
-
-
-def kill_while_boosted(gpus):
-    with start("-c", BOOST_AND_WAIT, 600) as running:
-        running.await_output("boosted False")
-        assert "still running" in restore().left[0]
-        running.process.send_signal(signal.SIGKILL)
-        running.finish()
-    assert gpus.limits == [542] * 7 + [200]
 
 
 def test_a_program_that_forgets_to_close_still_puts_the_limits_back(make_gpus):

@@ -13,6 +13,7 @@ from ntp_ext.cli.commands.plan import plan
 from ntp_ext.cli.commands.report import report
 from ntp_ext.cli.commands.simulate import simulate
 from ntp_ext.cli.commands.train import train
+from ntp_ext.cli.training.flags import NarrowHelp
 
 
 def _show_version(is_asked: bool) -> None:
@@ -37,7 +38,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     app.callback()(_options)
-    app.command()(train)
+    app.command(cls=NarrowHelp)(train)
     app.command(
         context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
     )(run)

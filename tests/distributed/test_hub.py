@@ -3,7 +3,6 @@
 import json
 import shutil
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -66,8 +65,7 @@ def loaded_version(job, **options):
 
 
 def settings_of(**given):
-    blank = Settings(**dict.fromkeys(Settings.__dataclass_fields__))
-    return replace(blank, **{"model": NAME} | given)
+    return Settings(**{"model": NAME} | given)
 
 
 def test_a_branch_that_moves_during_a_load_changes_nothing(hub, tmp_path, job):
@@ -229,7 +227,7 @@ def test_a_resume_keeps_its_commit_and_a_folder_has_none(tmp_path):
 
     def resumed(flags, **given):
         record = Record({"model": NAME} | flags, [], "1", {}, "")
-        return record.complete(settings_of(**given), lambda name: name not in given).revision
+        return record.complete(given).revision
 
     pinned = {"revision": commit}
     assert resumed(pinned) == resumed(pinned, model=NAME, revision="main") == commit

@@ -1,7 +1,6 @@
 """The Trainer's weighting, skipping and refusals. Functions without `test_` run on the ranks."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 import ntp_ext
 from ntp_ext import Trainer, parallelize
+from ntp_ext.cli.training.settings import OptimizerSettings
 from ntp_ext.cli.training.trainer import make_optimizer
 from ntp_ext.comm import Refusal
 from ntp_ext.elastic.optimizers import ELEMENTWISE
@@ -112,7 +112,7 @@ def test_fused_adamw_gives_the_same_bits_on_any_shards_of_a_gpu(sizes):
     [("adamw", "cuda", True), ("adamw", "cpu", None), ("sgd", "cuda", None)],
 )
 def test_the_commands_adamw_is_fused_on_a_gpu(name, device, fused):
-    settings = SimpleNamespace(
+    settings = OptimizerSettings(
         optimizer=name, lr=0.1, weight_decay=None, decay_norms_and_biases=True
     )
     optimizer = make_optimizer(settings, nn.Linear(1, 1), torch.device(device))
@@ -121,7 +121,7 @@ def test_the_commands_adamw_is_fused_on_a_gpu(name, device, fused):
 
 @pytest.mark.parametrize("family", RECIPES)
 def test_the_command_spares_from_decay_what_transformers_does(family):
-    settings = SimpleNamespace(
+    settings = OptimizerSettings(
         optimizer="adamw", lr=0.1, weight_decay=0.2, decay_norms_and_biases=False
     )
     plain = tiny_model(family)

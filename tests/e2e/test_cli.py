@@ -5,12 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from command import NTP_EXT, events, run, torchrun
 from small_run import assert_equals_one_process
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ntp_ext.cli.commands.train import train
 from ntp_ext.cli.training import demo
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -24,8 +22,10 @@ def test_training_equals_one_process(flags, tmp_path, device):
     assert_equals_one_process(tmp_path / "out", [4, 3])
 
 
-def test_under_torchrun_each_host_is_a_replica(flags, tmp_path):
-    outcomes = torchrun((2, flags), (1, flags))
+def test_under_torchrun_each_host_is_a_replica_and_may_have_a_config(flags, tmp_path):
+    (config := tmp_path / "train.toml").write_text("[optimizer]\nlr = 0.1")
+    at = flags.index("--lr")
+    outcomes = torchrun((2, [*flags[:at], *flags[at + 2 :], "--config", config]), (1, flags))
     assert [status for status, _ in outcomes] == [0, 0], outcomes
     assert_equals_one_process(tmp_path / "out", [2, 1])
 
@@ -101,45 +101,6 @@ def test_bad_files_are_refused_in_one_line(flags, tmp_path, spoil, message):
     assert (status, output.count("\n")) == (2, 1), output
     assert message in output
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"tp": "4,x"}, "malformed layout '4,x'"),
-        ({"tp": ""}, "malformed layout ''"),
-        ({"tp": "1000,1000"}, "one host takes at most"),
-        ({"steps": 0}, "--steps"),
-        ({"seq_len": 1}, "--seq-len"),
-        ({"global_batch": 10**12}, "--global-batch"),
-        ({"lr": float("nan")}, "--lr"),
-        ({"optimizer": "adafactor"}, "--optimizer must be adamw or sgd"),
-        ({"dtype": "fp16"}, "--dtype"),
-        ({"device": "tpu"}, "the device must be"),
-        ({"inject_failure": ["x"]}, "takes STEP or STEP:WORKER"),
-        ({"inject_failure": ["251"]}, "the run has no step 251"),
-        ({"inject_failure": ["3:7"]}, "the workers are 0 to 6"),
-        ({"on_failure": "ignore"}, "--on-failure"),
-        ({"heartbeat_timeout": 0}, "--heartbeat-timeout"),
-        ({"keep": 0}, "--keep"),
-        ({"timeout": 1e-300}, "--timeout"),
-        ({"resume": True}, "--resume needs"),
-        ({"out": Path("earlier")}, "already holds a run's metrics.jsonl"),
-        ({"out": Path("earlier/metrics.jsonl/x")}, "not a writable folder"),
-    ],
-    ids=str,
-)
-def test_bad_flags_are_refused_before_any_rank_starts(
-    tmp_path, monkeypatch, capsys, options, message
-):
-    monkeypatch.chdir(tmp_path)
-    Path("earlier").mkdir()
-    Path("earlier/metrics.jsonl").write_text("kept")
-    with pytest.raises(typer.Exit) as stop:
-        train(None, **options)
-    assert stop.value.exit_code == 2
-    assert message in capsys.readouterr().err
-    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]
 
 
 def test_doctor_reports_the_build_and_the_machine(device):

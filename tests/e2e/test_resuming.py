@@ -5,11 +5,10 @@ import math
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
+from answers import call
 from command import NTP_EXT, events, run, start, wait_until
 from oracle import batches, make_optimizer, tiny_model
 from small_run import SHAPE, assert_equals_one_process, training_flags
@@ -17,21 +16,20 @@ from transformers import AutoModelForCausalLM
 
 import ntp_ext
 from ntp_ext.checkpoint.manifest import Checkpoint, checkpoints_in, sealed, step_of
-from ntp_ext.cli.commands.train import train
 from ntp_ext.cli.remote import Remote
 from ntp_ext.cli.training import demo
 from ntp_ext.cli.training.folder import RunFolder
+from ntp_ext.cli.training.record import Record
 from ntp_ext.comm import JobFailure
 
 OWN = {"global_batch": 7, "shuffle": False, "optimizer": "sgd", "lr": 0.1}
 
 
-def rehearse(capsys, **options):
+def rehearse(**options):
     """The status and the output of a dry run, which checks all that a launch does."""
-    sources = {name: SimpleNamespace(name="COMMANDLINE") for name in options}
-    with pytest.raises(typer.Exit) as stop:
-        train(SimpleNamespace(get_parameter_source=sources.get), dry_run=True, **options)
-    return stop.value.exit_code, "".join(capsys.readouterr())
+    flags = Record(options, [], "").arguments()
+    status, *output = call("train", "--dry-run", *flags)
+    return status, "".join(output)
 
 
 def strip_note(checkpoint):
@@ -79,25 +77,25 @@ def test_checkpoints_alone_resume_with_their_own_flags(begun, out):
     [{}, {"lr": 0.2}, {"weight_decay": 0.3}, {"global_batch": 6}, {"shuffle": True}, {"data": 0}],
     ids=str,
 )
-def test_checkpoints_alone_refuse_another_run(begun, out, capsys, change, has_note):
+def test_checkpoints_alone_refuse_another_run(begun, out, change, has_note):
     data = [begun / "data.jsonl", begun / "more.jsonl"] if has_note else [begun / "all.jsonl"]
     if not has_note:
         strip_note(out / "checkpoints/step-00000002")
     options = OWN | {"model": str(begun / "start"), "out": out, "data": data} | change
     options["data"] = options["data"] or [begun / "other.jsonl"]
-    status, output = rehearse(capsys, resume=True, **options)
+    status, output = rehearse(resume=True, **options)
     assert (status, "began with" in output) == ((2, True) if change else (0, False)), output
 
 
-def test_a_checkpoint_under_another_runs_record_is_refused(begun, out, capsys):
+def test_a_checkpoint_under_another_runs_record_is_refused(begun, out):
     record = json.loads((begun / "out/run.json").read_text())
     record["flags"]["lr"] = 0.2
     (out / "run.json").write_text(json.dumps(record))
-    status, output = rehearse(capsys, resume=True, out=out)
+    status, output = rehearse(resume=True, out=out)
     assert (status, "has --lr 0.1, and cannot go on with 0.2" in output) == (2, True)
 
 
-def test_a_run_from_before_the_token_rules_keeps_its_tokens(begun, out, capsys, tmp_path):
+def test_a_run_from_before_the_token_rules_keeps_its_tokens(begun, out, tmp_path):
     (data := tmp_path / "a.jsonl").write_text('{"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}')
     record = json.loads((begun / "out/run.json").read_text())
     record["flags"]["data"], record["data_checksum"] = (
@@ -107,10 +105,10 @@ def test_a_run_from_before_the_token_rules_keeps_its_tokens(begun, out, capsys, 
     del record["flags"]["token_rules"], record["flags"]["decay_norms_and_biases"]
     (out / "run.json").write_text(json.dumps(record))
     strip_note(out / "checkpoints/step-00000002")
-    status, output = rehearse(capsys, resume=True, out=out)
+    status, output = rehearse(resume=True, out=out)
     assert (status, "5« 6 7»" in output, "token rules 1" in output) == (0, True, True), output
     assert "--token-rules=1" in RunFolder(out).read_record().arguments()
-    assert "5 6« 7»" in rehearse(capsys, model=str(begun / "start"), data=[data])[1]
+    assert "5 6« 7»" in rehearse(model=str(begun / "start"), data=[data])[1]
 
 
 def test_a_second_launch_is_refused_and_status_tells_that_the_first_is_starting(flags, tmp_path):
@@ -149,7 +147,7 @@ def test_a_save_waits_for_a_finite_gradient(tmp_path):
     assert list(map(step_of, checkpoints_in(tmp_path))) == [6, 5]
 
 
-def test_a_dry_run_shows_what_is_learnt_and_leaves_nothing(tmp_path, capsys, monkeypatch):
+def test_a_dry_run_shows_what_is_learnt_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tokenizer = demo.tokenizer()
     tokenizer.chat_template = (
@@ -161,14 +159,14 @@ def test_a_dry_run_shows_what_is_learnt_and_leaves_nothing(tmp_path, capsys, mon
     chat = [{"role": "user", "content": "[b]\x1b[2J\n"}, {"role": "assistant", "content": "Zoë."}]
     Path("a.jsonl").write_text(json.dumps({"messages": chat, "id": 1}))
     options = {"model": "model", "data": [Path("a.jsonl")]}
-    status, output = rehearse(capsys, **options)
+    status, output = rehearse(**options)
     assert status == 0, output
     assert "1 sample, 32 tokens, of which 6 are learnt" in output
     assert '"id" ignored' in output
     assert r"[user][b]\x1b[2J\n<|end|>[assistant]«Zoë.<|end|>»" in output
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.jsonl", "model"]
     Path("model/model.safetensors").write_bytes(b"cut")
-    status, output = rehearse(capsys, **options)
+    status, output = rehearse(**options)
     assert (status, "cannot load the weights" in output) == (2, True)
 
 

@@ -66,19 +66,19 @@ class RunFolder:
             raise ValueError(f"{path} already holds a run's {taken[0].name}: {advice}")
         if self.model in taken and not can_resume:
             raise ValueError(f"{path} holds a finished model, and no checkpoint to resume from")
-        records = self.records()
+        records = list(self.records())
         for record in records:
             self._check_idle(record)
             record.check_flags(settings, path)
         return records
 
-    def records(self) -> list[Record]:
-        """Give the folder's record and its checkpoint's, either of which may be from elsewhere."""
-        records = [self.read_record()] if os.path.lexists(self.record) else []
+    def records(self) -> Iterator[Record]:
+        """Give the folder's record and then its checkpoint's. Either may be from elsewhere."""
+        if os.path.lexists(self.record):
+            yield self.read_record()
         if checkpoint := self.newest_checkpoint():
             with suppress(*MALFORMED):  # a program of one's own may have another note, or none
-                records.append(Record.of(json.loads(checkpoint.content["note"])))
-        return records
+                yield Record.of(json.loads(checkpoint.content["note"]))
 
     def newest_checkpoint(self) -> Checkpoint | None:
         for path in checkpoints_in(self.checkpoints):

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ntp_ext.cli.training.settings import FILES, Settings, flag
+from ntp_ext.cli.training.declaration import flag, listed
+from ntp_ext.cli.training.settings import SETTINGS, Settings
 from ntp_ext.control import Address, JobStore
 
-# The checkpoint would override these, or its place in the data would mean something else.
-FIXED = (
-    *("global_batch", "seq_len", "shuffle", "seed"),
-    *("optimizer", "lr", "weight_decay", "decay_norms_and_biases"),
-)
+FIXED = [name for name, each in SETTINGS.items() if each.fixed]
 IMPLIED = {"token_rules": 1, "decay_norms_and_biases": True}  # by a record that lacks them
 
 
@@ -60,33 +57,35 @@ class Record:
 
     def check_data(self, checksum: Sequence[int]) -> None:
         if list(checksum) != self.data_checksum:
-            source = ", ".join(_listed(self.flags["data"])) or "the demo's text"
+            source = ", ".join(listed(self.flags["data"])) or "the demo's text"
             raise ValueError(f"the data or the tokenizer is not what the run began with ({source})")
 
-    def complete(self, settings: Settings, omitted: Callable[[str], bool]) -> Settings:
-        """A resume has the run's own flags, but for those that it is given, and the layout."""
-        names = {field.name for field in fields(settings)} - {"tp"}
-        own = {name: value for name, value in self.flags.items() if name in names and omitted(name)}
-        own |= {name: tuple(map(Path, _listed(own[name]))) for name in FILES if name in own}
-        own["revision"] = self._revision(settings, omitted)
-        return replace(settings, **own)
+    def complete(self, given: Mapping[str, Any]) -> Settings:
+        """Give a resume the run's own flags, but for those that it is given, and the layout."""
+        own = {
+            name: SETTINGS[name].convert(value) if SETTINGS[name].is_repeated else value
+            for name, value in self.flags.items()
+            if name in SETTINGS and name != "tp"
+        }
+        return replace(Settings.of(given, **own), revision=self._revision(given))
 
     def arguments(self) -> list[str]:
+        """Spell the flags as a command line, for a worker that joins."""
         return [
             flag(name if value else f"no_{name}")
             if type(value) is bool
             else f"{flag(name)}={value}"
             for name, values in self.flags.items()
-            for value in _listed(values)
+            for value in listed(values)
         ]
 
-    def _revision(self, settings: Settings, omitted: Callable[[str], bool]) -> str | None:
-        """The commit that the run began with, wherever its branch has moved since."""
-        commit, given = self.flags.get("revision"), settings.revision
-        if not commit or not (omitted("model") or settings.model == self.flags["model"]):
-            return given
-        if given and re.fullmatch("[0-9a-f]{7,40}", given) and not commit.startswith(given):
-            raise ValueError(f"the run has --revision {commit}, and cannot go on with {given}")
+    def _revision(self, given: Mapping[str, Any]) -> str | None:
+        """Give the commit that the run began with, wherever its branch has moved since."""
+        commit, asked = self.flags.get("revision"), given.get("revision")
+        if not commit or ("model" in given and given["model"] != self.flags["model"]):
+            return asked
+        if asked and re.fullmatch("[0-9a-f]{7,40}", asked) and not commit.startswith(asked):
+            raise ValueError(f"the run has --revision {commit}, and cannot go on with {asked}")
         return str(commit)
 
 
@@ -95,7 +94,3 @@ def changed_flag(place: Path, name: str, before: object, now: object) -> ValueEr
         f"the run in {place} has {flag(name)} {before}, and cannot go on with {now}: "
         "resume it with the flags that it began with"
     )
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,86 +1,144 @@
-"""The flags of `ntp-ext train`, and which values make sense."""
+"""The settings of `ntp-ext train`. Its flags, `--config` and `run.json` all come from these."""
 
 from __future__ import annotations
 
+import math
 import re
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ntp_ext.cli.training.declaration import declared_in, flag, setting
 from ntp_ext.plan.balance import BALANCES
 from ntp_ext.plan.placement import ACTIONS, Policy
 from ntp_ext.power import PowerBoost
 from ntp_ext.textfile import TOKEN_RULES
 
-LARGEST = 1e18  # within float32 and int64
+DEMO_TP, DEMO_STEPS, DEMO_SEQ_LEN, SEQ_LEN = "4,3", 250, 64, 256
+DEMO_LR, FROM_SCRATCH_LR, FINE_TUNING_LR = 3e-3, 3e-4, 2e-5
 MAX_BATCH_TOKENS = 1 << 30  # every rank holds the global batch's tokens
-FILES = "data", "eval_data"
-CHOICES = {
-    "optimizer": ("adamw", "sgd"),
-    "dtype": ("fp32", "bf16"),
-    "on_failure": ACTIONS,
-    "balance": BALANCES,
-    "wire_dtype": ("fp32", "bf16"),
-    "export_dtype": ("fp32", "bf16", "fp16"),
-    "lr_schedule": ("constant", "cosine"),
-}
+DTYPES = "fp32", "bf16"
 
 
 @dataclass(frozen=True)
-class Settings:
-    model: str | None
-    data: tuple[Path, ...]
-    tp: str | None
-    out: Path
-    steps: int | None
-    global_batch: int
-    micro_batch: int | None
-    seq_len: int
-    optimizer: str
-    lr: float
-    weight_decay: float | None
-    max_grad_norm: float
-    dtype: str | None
-    shuffle: bool
-    seed: int
-    device: str
-    timeout: float
-    heartbeat_timeout: float
-    on_failure: str
-    min_tp: int
-    memory_limit: float | None
-    checkpoint_every: int
-    keep: int
-    resume: bool
-    inject_failure: tuple[str, ...]
-    balance: str
-    power_boost: bool
-    power_budget: float | None
-    boost_cap: float
-    sequence_parallel: bool
-    recompute: bool
-    compile: bool
-    wire_dtype: str
-    from_scratch: bool
-    token_dtype: str | None
-    warmup_steps: int
-    lr_schedule: str
-    min_lr: float
-    eval_data: tuple[Path, ...]
-    eval_every: int
-    check_every: int
-    tensorboard: bool
-    profile: int | None
-    revision: str | None
-    export_dtype: str
-    decay_norms_and_biases: bool
-    max_skipped_steps: int
-    token_rules: int
+class RunSettings:
+    """Says where the run trains, for how long, and where it writes."""
 
-    @property
-    def power(self) -> PowerBoost | None:
-        return PowerBoost(self.power_budget, self.boost_cap) if self.power_boost else None
+    out: Path = setting(  # noqa: RUF009
+        Path("runs"),
+        "For metrics, checkpoints and the model.",
+        shown="runs/DATE-TIME",
+        per_host=True,
+        recorded=False,
+    )
+    resume: bool = setting(False, "Go on with the run in --out.", recorded=False)
+    tp: str | None = setting(
+        None,
+        "Each replica's degree.",
+        shown=f"a replica per NVLink domain; on CPU and in the demo, {DEMO_TP}",
+        per_host=True,
+    )
+    steps: int | None = setting(
+        None, "Optimizer steps.", shown=f"one pass over --data, or else {DEMO_STEPS}", least=1
+    )
+    seed: int = setting(0, "For shuffling, dropout and a new model's weights.", least=0, fixed=True)
+    device: str = setting("auto", "auto, cpu or cuda.", per_host=True)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Says which model is trained, and in which precision."""
+
+    model: str | None = setting(
+        None, "A transformers folder or hub id.", shown="a small new Llama", per_host=True
+    )
+    revision: str | None = setting(
+        None, "A branch, tag or commit of a --model on the Hub.", shown="main"
+    )
+    from_scratch: bool = setting(False, "Take only the config and tokenizer of --model.")
+    dtype: str | None = setting(
+        None, "Of the computation. Weights stay fp32.", shown="bf16 on a GPU", choices=DTYPES
+    )
+    export_dtype: str = setting("fp32", "Of OUT/model.", choices=(*DTYPES, "fp16"))
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Says what is learnt, and how it is cut into batches."""
+
+    data: tuple[Path, ...] = setting(
+        (), "Text, JSON Lines or tokens.", shown="Python's language reference", per_host=True
+    )
+    token_dtype: str | None = setting(None, "Of a raw token file: uint16, uint32, int32 or int64.")
+    token_rules: int = setting(TOKEN_RULES, None)  # a flag only for `join`
+    global_batch: int = setting(14, "Samples in a step, over all replicas.", least=1, fixed=True)
+    seq_len: int = setting(
+        SEQ_LEN,
+        "The most tokens in a sample.",
+        shown=f"{SEQ_LEN}; demo {DEMO_SEQ_LEN}",
+        least=2,
+        fixed=True,
+    )
+    shuffle: bool = setting(True, "Shuffle the samples for each pass.", fixed=True)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Says how the weights are updated."""
+
+    optimizer: str = setting("adamw", "The algorithm.", choices=("adamw", "sgd"), fixed=True)
+    lr: float = setting(
+        FINE_TUNING_LR,
+        "The peak learning rate.",
+        shown=f"{FINE_TUNING_LR}; from scratch {FROM_SCRATCH_LR}; demo {DEMO_LR}",
+        least=0,
+        fixed=True,
+    )
+    warmup_steps: int = setting(0, "Steps in which the rate rises to --lr.", least=0)
+    lr_schedule: str = setting("constant", "The rate after those.", choices=("constant", "cosine"))
+    min_lr: float = setting(0.0, "Where the cosine ends.", least=0)
+    weight_decay: float | None = setting(
+        None, "The optimizer's.", shown="torch's", least=0, fixed=True
+    )
+    decay_norms_and_biases: bool = setting(True, "transformers' Trainer does not.", fixed=True)
+    max_grad_norm: float = setting(
+        1.0, "Clip the global norm to this; 0 for never.", least=0, most=math.inf
+    )
+
+
+@dataclass(frozen=True)
+class FailuresSettings:
+    """Says when a worker counts as dead, what the job does then, and what it can go back to."""
+
+    timeout: float = setting(600.0, "Seconds to wait for another rank.", per_host=True)
+    heartbeat_timeout: float = setting(
+        10.0, "Seconds after which a frozen worker or a silent host counts as dead.", least=1
+    )
+    on_failure: str = setting(
+        "shrink",
+        "For a replica that loses a worker. A restart is from the last checkpoint.",
+        choices=ACTIONS,
+    )
+    min_tp: int = setting(1, "Drop a replica that falls below this degree.", least=1)
+    memory_limit: float | None = setting(
+        None,
+        "Drop a replica whose state would need more GiB per rank.",
+        shown="what a GPU has",
+        positive=True,
+    )
+    checkpoint_every: int = setting(
+        500, "Steps between checkpoints; with 0, only a signal to stop saves one.", least=0
+    )
+    keep: int = setting(2, "How many checkpoints to keep.", least=1)
+    max_skipped_steps: int = setting(
+        5, "Stop after so many non-finite gradients in a row; 0 for never.", least=0
+    )
+    inject_failure: tuple[str, ...] = setting(
+        (), "Kill a worker, by default the last.", metavar="STEP[:WORKER]", recorded=False
+    )
 
     @property
     def policy(self) -> Policy:
@@ -88,36 +146,8 @@ class Settings:
         limit = max(round(self.memory_limit * 2**30), 1) if self.memory_limit else None
         return Policy(action, self.min_tp, limit)
 
-    def check(self) -> None:
-        least = {"steps": 1, "global_batch": 1, "micro_batch": 1, "seq_len": 2}
-        least |= {"heartbeat_timeout": 1, "min_tp": 1, "keep": 1, "profile": 1}
-        least |= dict.fromkeys(["lr", "weight_decay", "seed", "checkpoint_every"], 0)
-        least |= {"max_skipped_steps": 0}
-        least |= dict.fromkeys(["warmup_steps", "min_lr", "eval_every", "check_every"], 0)
-        for name, bound in least.items():
-            if (value := getattr(self, name)) is not None and not bound <= value <= LARGEST:
-                raise ValueError(f"{flag(name)} must be from {bound} to {LARGEST:g}, not {value}")
-        if not self.max_grad_norm >= 0:
-            raise ValueError(f"--max-grad-norm must be at least 0, not {self.max_grad_norm}")
-        if not 1 <= self.token_rules <= TOKEN_RULES:
-            raise ValueError(f"the run has token rules {self.token_rules}: upgrade ntp_ext")
-        if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
-            raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
-        if self.memory_limit is not None and not 0 < self.memory_limit <= LARGEST:
-            raise ValueError(f"--memory-limit must be positive, not {self.memory_limit}")
-        PowerBoost(self.power_budget, self.boost_cap)
-        if self.min_lr and (self.min_lr > self.lr or self.lr_schedule != "cosine"):
-            raise ValueError("--min-lr is for --lr-schedule cosine, and must be at most --lr")
-        if (self.lr_schedule, self.balance, self.steps) == ("cosine", "elastic", None):
-            raise ValueError("--lr-schedule cosine needs --steps, as an elastic pass takes more")
-        if self.tensorboard and not find_spec("tensorboard"):
-            raise ValueError("--tensorboard needs that package: pip install tensorboard")
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in (*choices, None):
-                raise ValueError(f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")
-
     def failures(self, workers: int, steps: int | None) -> set[tuple[int, int]]:
-        """The (step, worker) of each failure to inject."""
+        """Give the (step, worker) of each failure to inject."""
         found = set()
         for text in self.inject_failure:
             if not (match := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text)):
@@ -130,22 +160,113 @@ class Settings:
             found.add((step, worker))
         return found
 
+
+@dataclass(frozen=True)
+class PaceSettings:
+    """Says how replicas of different speeds are kept in step."""
+
+    balance: str = setting(
+        "fixed",
+        "Shares follow measured speeds: fixed keeps the batch, and elastic shrinks it.",
+        choices=BALANCES,
+    )
+    power_boost: bool = setting(
+        False, "Raise a degraded replica's power limits, as root.", shown="if given a budget"
+    )
+    power_budget: float | None = setting(
+        None, "Watts for all the GPUs of a domain.", shown="their limits as found"
+    )
+    boost_cap: float = setting(1.3, "The most that a limit is multiplied by.")
+
+    @property
+    def power(self) -> PowerBoost | None:
+        return PowerBoost(self.power_budget, self.boost_cap) if self.power_boost else None
+
+
+@dataclass(frozen=True)
+class PerformanceSettings:
+    """Says how memory, computation and bandwidth are traded for each other."""
+
+    micro_batch: int | None = setting(
+        None, "The most samples in one forward pass.", shown="a replica's share at launch", least=1
+    )
+    sequence_parallel: bool = setting(False, "Split activations between layers by token.")
+    recompute: bool = setting(False, "Run each block again in backward, to save memory.")
+    compile: bool = setting(False, "Compile each block with torch.compile.")
+    wire_dtype: str = setting("fp32", "Of gradients on the network.", choices=DTYPES)
+
+
+@dataclass(frozen=True)
+class MonitoringSettings:
+    """Says what is measured and checked while the run goes on."""
+
+    eval_data: tuple[Path, ...] = setting((), "Held-out data, read as --data is.", per_host=True)
+    eval_every: int = setting(100, "Steps between evaluations; with 0, at the end only.", least=0)
+    check_every: int = setting(
+        100, "Steps between checks that replicas have not drifted; 0 for never.", least=0
+    )
+    tensorboard: bool = setting(False, "Write events to OUT/tensorboard.")
+    profile: int | None = setting(
+        None, "Write each worker's trace to OUT/traces.", metavar="STEP", least=1, recorded=False
+    )
+
+
+@dataclass(frozen=True)
+class Settings(
+    RunSettings,
+    ModelSettings,
+    DataSettings,
+    OptimizerSettings,
+    FailuresSettings,
+    PaceSettings,
+    PerformanceSettings,
+    MonitoringSettings,
+):
+    """Holds every group's settings in one namespace, as the flags and `run.json` do."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], **inherited: Any) -> Settings:
+        """Take what the user has given, then what a resume inherits, and then the defaults."""
+        usual: dict[str, Any] = {"out": cls.out / time.strftime("%Y%m%d-%H%M%S")}
+        if "model" not in given:
+            usual |= {"lr": DEMO_LR, "seq_len": DEMO_SEQ_LEN}
+        elif given.get("from_scratch"):
+            usual["lr"] = FROM_SCRATCH_LR
+        if not given.get("data"):
+            usual["steps"] = DEMO_STEPS
+        implied = {"power_boost": True} if "power_budget" in given else {}
+        return cls(**{**usual, **inherited, **implied, **given})
+
+    def check(self) -> None:
+        """Refuse values that make no sense, each by itself or together."""
+        for name, declared in SETTINGS.items():
+            if (value := getattr(self, name)) is not None:
+                declared.check(value)
+        if not 1 <= self.token_rules <= TOKEN_RULES:
+            raise ValueError(f"the run has token rules {self.token_rules}: upgrade ntp_ext")
+        if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
+            raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
+        PowerBoost(self.power_budget, self.boost_cap)
+        if self.min_lr and (self.min_lr > self.lr or self.lr_schedule != "cosine"):
+            raise ValueError("--min-lr is for --lr-schedule cosine, and must be at most --lr")
+        if (self.lr_schedule, self.balance, self.steps) == ("cosine", "elastic", None):
+            raise ValueError("--lr-schedule cosine needs --steps, as an elastic pass takes more")
+        if self.tensorboard and not find_spec("tensorboard"):
+            raise ValueError("--tensorboard needs that package: pip install tensorboard")
+
     def recorded(self) -> dict[str, Any]:
-        """As JSON, and good in any working directory."""
-        paths: dict[str, Any] = {}
+        """Give the `flags` of `run.json`, with paths that are good in any working directory."""
+        flags = {name: getattr(self, name) for name, each in SETTINGS.items() if each.recorded}
         if self.model is not None and Path(self.model).exists():
-            paths["model"] = str(Path(self.model).absolute())
-        for name in FILES:
-            files = [str(path.absolute()) for path in getattr(self, name)]
-            paths[name] = files if len(files) > 1 else next(iter(files), None)
-        passing = "out", "resume", "inject_failure", "profile"
-        return {name: value for name, value in vars(self).items() if name not in passing} | paths
+            flags["model"] = str(Path(self.model).absolute())
+        for name in (name for name in flags if SETTINGS[name].kind is Path):
+            files = [str(path.absolute()) for path in flags[name]]
+            flags[name] = files if len(files) > 1 else next(iter(files), None)
+        return flags
 
     def shared(self) -> dict[str, object]:
-        """What all ranks must have in common. Paths may differ from host to host."""
-        own = ("model", "data", "eval_data", "out", "tp", "device", "timeout")
-        return {flag(name): value for name, value in vars(self).items() if name not in own}
+        """Give what all ranks must have in common, by flag."""
+        return {flag(k): getattr(self, k) for k, each in SETTINGS.items() if not each.per_host}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SETTINGS = {each.name: each for group in Settings.__bases__ for each in declared_in(group)}

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.cli.training.record import Record
-from ntp_ext.cli.training.settings import Settings
+from ntp_ext.cli.training.settings import DEMO_TP, Settings
 from ntp_ext.comm import Member
 from ntp_ext.launch.hardware import count_gpus
 from ntp_ext.launch.local import Launch, fork_server, run_worker
@@ -23,15 +24,15 @@ from ntp_ext.launch.torchrun import supervise_rank
 from ntp_ext.launch.worker import WORKER_SPEC
 from ntp_ext.plan import Layout
 
-DEMO_TP = "4,3"
 MAX_LOCAL_RANKS = 128
 
 
-def complete(settings: Settings, omitted: Callable[[str], bool]) -> Settings:
-    """Give a resume the flags of its run."""
+def complete(given: Mapping[str, Any]) -> Settings:
+    """Fill in the settings that are not given: for a resume, with those of its run."""
+    settings = Settings.of(given)
     folder = RunFolder(settings.out)
-    if settings.resume and (records := folder.records()):
-        settings = records[0].complete(settings, omitted)
+    if settings.resume and (record := next(folder.records(), None)):
+        settings = record.complete(given)
     elif settings.resume and folder.newest_checkpoint():
         settings = replace(settings, token_rules=1)  # later checkpoints have a record
     return replace(settings, timeout=usable_timeout(settings.timeout, "--timeout"))

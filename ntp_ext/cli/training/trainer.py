@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ntp_ext.checkpoint import Checkpoints
 from ntp_ext.cli.training.folder import RunFolder
-from ntp_ext.cli.training.settings import Settings
+from ntp_ext.cli.training.settings import OptimizerSettings, Settings
 from ntp_ext.comm import Job
 from ntp_ext.metrics import Change, Metrics
 from ntp_ext.train import Trainer
@@ -50,7 +50,9 @@ def make_trainer(
     )
 
 
-def make_optimizer(settings: Settings, model: Any, device: torch.device) -> torch.optim.Optimizer:
+def make_optimizer(
+    settings: OptimizerSettings, model: Any, device: torch.device
+) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"lr": settings.lr}
     if settings.weight_decay is not None:
         options["weight_decay"] = settings.weight_decay
@@ -69,7 +71,9 @@ def make_optimizer(settings: Settings, model: Any, device: torch.device) -> torc
 class Schedule(LRScheduler):
     """Its state is the step alone, so a run that is resumed with more --steps follows the flags."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, settings: Settings, steps: int) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, steps: int
+    ) -> None:
         self._settings = settings
         self._steps = steps
         super().__init__(optimizer)

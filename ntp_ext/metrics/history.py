@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import json
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from ntp_ext.metrics.schema import FORMAT, LINES, LayoutLine, StepLine
 from ntp_ext.plan import Layout
 
-FORMAT = 1  # the newest that this reads
+ADAPTERS: dict[str, TypeAdapter[Any]] = {kind: TypeAdapter(line) for kind, line in LINES.items()}
+WANTED = {  # by pydantic's type of error. Any other is that of a count
+    "float_type": "a finite number",
+    "finite_number": "a finite number",
+    "list_type": "a list",
+    "dict_type": "an object",
+}
 
 
 @dataclass(slots=True)
@@ -32,6 +40,7 @@ class Step:
     samples: Sequence[float | None]
     power_limit: Sequence[float | None]
     expert_imbalance: float | None
+    metrics: Mapping[str, float | None]
     undone: bool = False
 
     @property
@@ -69,11 +78,14 @@ class History:
     _stall: float = 0.0  # since the last step, whose own time includes it
     _homes: dict[int, int] = field(default_factory=dict)  # by worker
 
-    def add(self, event: dict[str, Any]) -> None:
-        kind = event["event"]
-        if kind not in ("layout", "step", "redo", "eval"):
+    def add(self, event: Any) -> None:
+        """Take in the next line's JSON, unless its event is of an unknown kind."""
+        if (kind := str(event["event"])) not in ADAPTERS:
             return
-        time = _number(event["time"])
+        if kind == "layout" and (version := event.get("format", FORMAT)) != FORMAT:
+            raise ValueError(f"it has format {version!r}, and this release reads {FORMAT}")
+        event = ADAPTERS[kind].validate_python(event, strict=True)
+        time = event["time"]
         is_start = kind == "layout" and not event.get("causes")
         if self._time is not None and not is_start:
             self.seconds += max(time - self._time, 0)  # the writer can move to another clock
@@ -81,15 +93,13 @@ class History:
         if kind == "layout":
             self._layout(event, is_start)
         elif kind == "eval":
-            self.evaluations[_whole(event["step"])] = _optional(event["loss"])
+            self.evaluations[event["step"]] = event["loss"]
         else:
             self._step(event, kind == "redo")
 
-    def _layout(self, event: dict[str, Any], is_start: bool) -> None:
-        if (version := event.get("format", FORMAT)) != FORMAT:
-            raise ValueError(f"it has format {version!r}, and this release reads {FORMAT}")
+    def _layout(self, event: LayoutLine, is_start: bool) -> None:
         degrees, standing = Layout.of(event["tp"]).degrees, len(self.kept)
-        step = _whole(event.get("step", self.kept[-1].step if self.kept else 0))
+        step = event.get("step", self.kept[-1].step if self.kept else 0)
         while self.kept and self.kept[-1].step > step:
             self.kept.pop().undone = True
         if len(self.kept) < standing:
@@ -97,22 +107,24 @@ class History:
         if is_start:
             self._homes.clear()
             self.launched = event["time"]
-        stall, checkpoint = _number(event.get("seconds", 0)), event.get("checkpoint")
+        stall, checkpoint = event.get("seconds", 0), event.get("checkpoint")
         self._stall += stall
         self.changes.append(
             Change(
                 *(self.seconds, step, degrees, self._number_replicas(event, len(degrees))),
-                causes=[str(cause) for cause in _list(event.get("causes", []))],
+                causes=[str(cause) for cause in event.get("causes", [])],
                 stall_seconds=stall,
-                moved_bytes=sum(_whole(event.get(k, 0)) for k in ("bytes_within", "bytes_across")),
+                moved_bytes=event.get("bytes_within", 0) + event.get("bytes_across", 0),
                 checkpoint=checkpoint and str(checkpoint),
                 undone_steps=standing - len(self.kept),
             )
         )
 
-    def _number_replicas(self, event: dict[str, Any], count: int) -> list[int]:
+    def _number_replicas(self, event: LayoutLine, count: int) -> list[int]:
         """A dropped replica falls out of the lists, so the others are known by their workers."""
-        crews = _list(event.get("workers") or event["pids"], count)
+        crews = event.get("workers") or event["pids"]
+        if type(crews) is not list or len(crews) != count:
+            raise ValueError(f"{json.dumps(crews)[:40]} is not a list of the right length")
         known = [next((self._homes[w] for w in crew if w in self._homes), None) for crew in crews]
         homes: list[int] = []
         for crew, home in zip(crews, known, strict=True):
@@ -124,27 +136,26 @@ class History:
             self._homes |= dict.fromkeys(crew, home)
         return homes
 
-    def _step(self, event: dict[str, Any], is_redo: bool) -> None:
+    def _step(self, event: StepLine, is_redo: bool) -> None:
         if not self.changes:
             raise ValueError("a step comes before any layout")
-        number, homes = _whole(event["step"]), self.changes[-1].replicas
+        number, homes = event["step"], self.changes[-1].replicas
         if self.kept and number <= self.kept[-1].step:
             raise ValueError(f"step {number} comes after step {self.kept[-1].step}")
-        replicas = _list(event.get("replicas", []))
-        loads = [[_number(n) for n in each.get("expert_load", [])] for each in replicas]
+        replicas, seconds = event.get("replicas", []), event.get("seconds")
+        loads = [each.get("expert_load", []) for each in replicas]
         imbalances = [max(load) * len(load) / sum(load) for load in loads if sum(load)]
-        figures = "loss", "grad_norm", "lr", "balancing_loss", "tokens", "seconds"
-        loss, grad_norm, lr, balancing, tokens, seconds = (_optional(event.get(k)) for k in figures)
-        samples = [_optional(count) for count in _list(event.get("samples", []))]
-        power = [_optional(each.get("power_limit")) for each in replicas]
+        samples, power = event.get("samples", []), [each.get("power_limit") for each in replicas]
         step = Step(
-            *(self.seconds, number, loss, grad_norm, lr, balancing, tokens, seconds),
+            *(self.seconds, number, event.get("loss"), event.get("grad_norm"), event.get("lr")),
+            *(event.get("balancing_loss"), event.get("tokens"), seconds),
             skipped=bool(event.get("skipped")),
             replicas=homes,
             # A step whose writer died is logged later, maybe under a layout of other replicas.
             samples=samples if len(samples) == len(homes) else [],
             power_limit=power if len(power) == len(homes) else [],
             expert_imbalance=max(imbalances, default=None),
+            metrics=event.get("metrics", {}),
         )
         self.steps.append(step)
         self.kept.append(step)
@@ -168,6 +179,8 @@ def read_history(path: Path) -> History:
                     )
                 elif line.endswith(b"\n"):  # or else it is being written, or its writer died
                     raise ValueError(f"{path}, line {number}: not JSON") from None
+            except ValidationError as error:
+                raise ValueError(f"{path}, line {number}: {_problem(error)}") from None
             except KeyError as error:
                 raise ValueError(f"{path}, line {number}: it has no {error}") from None
             except (TypeError, AttributeError, OverflowError):
@@ -179,23 +192,8 @@ def read_history(path: Path) -> History:
     return history
 
 
-def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise ValueError(f"{json.dumps(value)[:40]} is not a finite number")
-    return value
-
-
-def _optional(value: Any) -> float | None:
-    return None if value is None else _number(value)
-
-
-def _whole(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{json.dumps(value)[:40]} is not a count")
-    return value
-
-
-def _list(value: Any, length: int | None = None) -> list[Any]:
-    if type(value) is not list or length not in (None, len(value)):
-        raise ValueError(f"{json.dumps(value)[:40]} is not a list of the right length")
-    return value
+def _problem(error: ValidationError) -> str:
+    last = error.errors()[-1]  # a Number fails as a count first
+    if last["type"] == "missing":
+        return f"it has no {last['loc'][-1]!r}"
+    return f"{json.dumps(last['input'])[:40]} is not {WANTED.get(last['type'], 'a count')}"

@@ -11,10 +11,10 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ntp_ext.metrics.results import Change, StepResult
-
-FORMAT = 1
+from ntp_ext.metrics.schema import FORMAT, EvalLine, LayoutLine, Line, StepLine
 
 
 class MetricsLog:
@@ -32,20 +32,22 @@ class MetricsLog:
         self.lost += change.seconds
         self._stall += change.seconds
         replicas = [layout.ranks(replica) for replica in range(len(layout.degrees))]
-        self._write(
-            "layout",
+        line = LayoutLine(
+            event="layout",
+            time=time.time(),
             format=FORMAT,
-            tp=layout.degrees,
+            tp=list(layout.degrees),
             pids=[[change.pids[rank] for rank in ranks] for ranks in replicas],
             workers=[[change.workers[rank] for rank in ranks] for ranks in replicas],
             step=change.step,
-            causes=change.causes,
+            causes=list(change.causes),
             seconds=change.seconds,
-            checkpoint=change.checkpoint and change.checkpoint.name,
+            checkpoint=change.checkpoint.name if change.checkpoint else None,
             bytes_within=change.bytes_within,
             bytes_across=change.bytes_across,
             lost=self.lost,
         )
+        self._write(line)
 
     def step(self, result: StepResult, seconds: float | None) -> bool:
         """Write a step, unless the log has it already. Returns whether it did."""
@@ -53,44 +55,48 @@ class MetricsLog:
             return False
         if result.step <= self.highest:
             self.lost += max((seconds or 0) - self._stall, 0)
-        self._stall, metrics = 0.0, {name: _finite(v) for name, v in result.metrics.items()}
-        self._write(
-            "step" if result.step > self.highest else "redo",
+        self._stall = 0.0
+        line = StepLine(
+            event="step" if result.step > self.highest else "redo",
+            time=time.time(),
             step=result.step,
             loss=_finite(result.loss),
             grad_norm=_finite(result.grad_norm),
             lr=result.lr,
             balancing_loss=_finite(result.balancing_loss),
             tokens=result.tokens,
-            samples=result.samples,
+            samples=list(result.samples),
             seconds=seconds,
             skipped=result.skipped,
-            replicas=[
-                {k: round(v, 6) if type(v) is float else v for k, v in asdict(replica).items()}
-                for replica in result.replicas
-            ],
+            replicas=[_rounded(asdict(replica)) for replica in result.replicas],
             lost=self.lost,
-            **({"metrics": metrics} if metrics else {}),
         )
+        if result.metrics:
+            line["metrics"] = {name: _finite(value) for name, value in result.metrics.items()}
+        self._write(line)
         self._position, self.highest = result.step, max(self.highest, result.step)
         return True
 
     def evaluation(self, step: int, loss: float) -> None:
-        self._write("eval", step=step, loss=_finite(loss))
+        self._write(EvalLine(event="eval", time=time.time(), step=step, loss=_finite(loss)))
 
-    def _write(self, event: str, **fields: object) -> None:
+    def _write(self, line: Line) -> None:
         """Append a line. A full disk costs lines of the log, and not the run."""
-        line = json.dumps({"event": event, "time": time.time(), **fields}, allow_nan=False) + "\n"
+        text = json.dumps(line, allow_nan=False) + "\n"
         try:
             if self._failing:
                 _read_end(self._path)
             with self._path.open("a") as file:
-                file.write(line)
+                file.write(text)
             self._failing = False
         except OSError as error:
             if not self._failing:
                 logging.getLogger("ntp_ext").warning("cannot write to %s: %s", self._path, error)
             self._failing = True
+
+
+def _rounded(fields: dict[str, Any]) -> Any:
+    return {name: round(v, 6) if type(v) is float else v for name, v in fields.items()}
 
 
 def _finite(value: float | None) -> float | None:

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from answers import answer, printed, refusal
+from command import run
 from pytest import approx
 
 from ntp_ext.cli.render.pictures import run_picture
@@ -167,6 +168,12 @@ def test_the_time_until_a_resume_is_left_out_and_unknown_events_are_ignored(log)
         ('"step": 2, "loss": 8', '"step": 2 "loss": 8', "line 3: not JSON"),
         ('"loss": 8', '"loss": "8"', 'line 3: "8" is not a finite number'),
         ('"step": 2, "loss": 8', '"step": 1, "loss": 8', "line 3: step 1 comes after step 1"),
+        ('"loss": 8', '"loss": NaN', "line 3: NaN is not a finite number"),
+        ('"loss": 8', '"loss": true', "line 3: true is not a finite number"),
+        ('"loss": 8', '"metrics": {"kl": "8"}', 'line 3: "8" is not a finite number'),
+        ('"step": 2, "loss": 8', '"step": 2.0, "loss": 8', "line 3: 2.0 is not a count"),
+        ('"bytes_within": 0', '"bytes_within": -1', "line 1: -1 is not a count"),
+        ('"tp": [2, 2, 2]', '"tp": [2, 2]', "is not a list of the right length"),
         ('"tp"', '"pt"', "line 1: it has no 'tp'"),
         ('"event": "layout"', '"event": "other"', "line 2: a step comes before any layout"),
         ('"event": "', '"event": "other', "has no layout line"),
@@ -175,6 +182,22 @@ def test_the_time_until_a_resume_is_left_out_and_unknown_events_are_ignored(log)
 def test_a_damaged_log_is_refused_by_line(log, old, new, cause):
     log.write_text(log.read_text().replace(old, new))
     assert cause in refusal("report", log)
+
+
+def test_a_loops_own_metrics_are_shown_as_they_last_stood(log):
+    writer = MetricsLog(log)
+    writer.step(StepResult(7, 1, 1, 1, (1,), metrics={"kl": 0.5, HOSTILE: 2, "z": 1}), 1)
+    writer.step(StepResult(8, 1, 1, 1, (1,), metrics={"kl": 0.25, "z": np.nan}), 1)
+    writer.step(StepResult(9, 1, 1, 1, (1,), "non-finite gradient", metrics={"kl": 9}), 1)
+    assert answer("report", log)["last_metrics"] == {"kl": 0.25, HOSTILE: 2, "z": None}
+    page = Page(log.with_name("report.html"))
+    assert "last kl0.25" in page.text
+    assert "script" not in page.tags
+
+
+def test_the_log_is_written_without_pydantic():
+    status, output = run("-c", "import sys, ntp_ext.metrics; print('pydantic' in sys.modules)")
+    assert (status, output) == (0, "False\n")
 
 
 def test_only_a_run_is_read_and_only_a_page_is_written(log, tmp_path):

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from html import escape
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.cli.render import answers
 from ntp_ext.cli.render.answers import JsonOption, Rows, listed, printable
-from ntp_ext.metrics.history import History, read_history
+
+if TYPE_CHECKING:
+    from ntp_ext.metrics.history import History
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 62rem; margin: 2rem auto; }
@@ -31,6 +33,8 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Sum up a training run, finished or not, and write one self-contained HTML page of it."""
+    from ntp_ext.metrics.history import read_history  # no other command needs pydantic
+
     with one_line_errors():
         metrics = run / "metrics.jsonl" if run.is_dir() else run
         if not metrics.is_file():
@@ -52,9 +56,10 @@ def report(
         answers.print_parts([title, *tables, f"The page is {out}"])
 
 
-def _summarize(history: History, folder: Path) -> dict[str, Any]:
+def _summarize(history: "History", folder: Path) -> dict[str, Any]:
     kept, changes = history.kept, history.changes
-    losses = [step.loss for step in kept if step.loss is not None and not step.skipped]
+    trained = [step for step in kept if not step.skipped]
+    losses = [step.loss for step in trained if step.loss is not None]
     tokens = sum(step.tokens or 0 for step in kept)
     model = (folder / "model").glob("*.json")  # a run that was resumed may have an older one
     return {
@@ -65,6 +70,7 @@ def _summarize(history: History, folder: Path) -> dict[str, Any]:
         "undone_steps": sum(change.undone_steps for change in changes),
         "first_loss": losses[0] if losses else None,
         "last_loss": losses[-1] if losses else None,
+        "last_metrics": {name: value for step in trained for name, value in step.metrics.items()},
         "evaluations": [{"step": s, "loss": loss} for s, loss in history.evaluations.items()],
         "tokens": tokens,
         "seconds": history.seconds,
@@ -88,6 +94,7 @@ def _tables(answer: dict[str, Any]) -> Iterator[Rows]:
             [f"held-out loss at step {each['step']:,}", figure(each["loss"], ".4f")]
             for each in answer["evaluations"][-1:]
         ),
+        *([f"last {name}", figure(value, ".6g")] for name, value in answer["last_metrics"].items()),
         ["tokens", f"{answer['tokens']:,.0f}"],
         ["tokens/s, with all stalls", figure(answer["tokens_per_second"], ",.0f")],
         ["time", f"{seconds:,.1f} s"],

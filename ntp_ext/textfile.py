@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from pathlib import Path
 
 TOKEN_RULES = 2  # the version of the rules that turn files into tokens
 MAX_BYTES = 1 << 30
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")  # all but white space, ^Z and escape
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 def read_text(path: Path) -> str:
@@ -56,7 +49,8 @@ def looks_like_text(head: bytes) -> bool:
 
 
 def _encoding(data: bytes) -> str:
-    return next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8")
+    """Go by the byte-order mark alone. A guess from NUL bytes would take tokens for text."""
+    return name if (name := json.detect_encoding(data)) in ("utf-16", "utf-32") else "utf-8"
 
 
 def _too_large(path: Path) -> ValueError:

@@ -38,10 +38,10 @@ class Cell(NamedTuple):
 
 def in_days(number: float, unit: str | None, line: int) -> float:
     if unit not in (None, *UNITS):
-        raise ValueError(f"--trace-unit must be one of {', '.join(UNITS)}, not {unit!r}")
+        raise ValueError(f"`unit` must be one of {', '.join(UNITS)}, not {unit!r}")
     per_day = UNITS[unit or "days"]
     if not abs(number) <= LATEST_DAY * per_day:
-        raise TraceError(line, f"{number} is no time in {unit or 'days'}: see --trace-unit")
+        raise TraceError(line, f"{number} is no time in {unit or 'days'}: see `unit`")
     return number / per_day
 
 

@@ -136,7 +136,7 @@ def _whole(row: dict[str, str], key: str, least: int, most: int, line: int) -> i
     if not match or not least <= int(match[1]) <= most:
         raise TraceError(
             line,
-            f"{key} must be a whole number from {least} to {most} at this --node-size, "
+            f"{key} must be a whole number from {least} to {most} at this `node_size`, "
             f"not {row[key][:40]!r}",
         )
     return int(match[1])

@@ -203,7 +203,11 @@ def _read_replay(
 ) -> tuple[Replay, dict[str, Any]]:
     if path.is_file() and path.stat().st_size > MAX_TRACE_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_TRACE_BYTES >> 20} MiB for a trace")
-    outages = read_trace(read_text(path), str(path), size, unit)
+    try:
+        outages = read_trace(read_text(path), str(path), size, unit)
+    except ValueError as error:
+        text = str(error).replace("`unit`", "--trace-unit").replace("`node_size`", "--node-size")
+        raise ValueError(text) from None
     replay = Replay(outages, -(-cluster.size // size) if nodes is None else nodes, size, days)
     names = "days", "faults", "whole_node_faults", "failed_nodes", "nodes"
     facts = {name: getattr(replay, name) for name in names}

@@ -7,11 +7,14 @@ import typer
 from ntp_ext import __version__
 from ntp_ext.cli.commands import power
 from ntp_ext.cli.commands.doctor import doctor
+from ntp_ext.cli.commands.drain import drain
 from ntp_ext.cli.commands.export import export
-from ntp_ext.cli.commands.operate import drain, join, run, status
+from ntp_ext.cli.commands.join import join
 from ntp_ext.cli.commands.plan import plan
 from ntp_ext.cli.commands.report import report
+from ntp_ext.cli.commands.run import run
 from ntp_ext.cli.commands.simulate import simulate
+from ntp_ext.cli.commands.status import status
 from ntp_ext.cli.commands.train import train
 from ntp_ext.cli.training.flags import NarrowHelp
 

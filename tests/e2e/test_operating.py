@@ -12,8 +12,10 @@ from command import NTP_EXT, events, run, start, wait_until
 from small_run import assert_equals_one_process
 from transformers import AutoModelForCausalLM
 
+from ntp_ext.cli.commands.drain import drain
 from ntp_ext.cli.commands.export import export
-from ntp_ext.cli.commands.operate import drain, join, status
+from ntp_ext.cli.commands.join import join
+from ntp_ext.cli.commands.status import status
 from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.metrics import Change, Metrics, StepResult
 from ntp_ext.metrics.log import MetricsLog

@@ -13,7 +13,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")  # all but white space, ^
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes `\\n`."""
+    """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and make each line end `\\n`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise _too_large(path)
@@ -41,7 +41,7 @@ def read_text(path: Path) -> str:
 
 
 def looks_like_text(head: bytes) -> bool:
-    """By a file's first bytes, which may end inside a character."""
+    """Tell whether a file is text from its first bytes, which may end inside a character."""
     try:
         return not CONTROL.search(codecs.getincrementaldecoder(_encoding(head))().decode(head))
     except UnicodeDecodeError:
@@ -61,6 +61,6 @@ def _too_large(path: Path) -> ValueError:
 
 
 def _tidy(text: str) -> str:
-    """Files joined end to end have byte-order marks in the middle, and DOS ends them with ^Z."""
+    """Unify line ends, and drop DOS's final ^Z and the byte-order marks of joined files."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

@@ -13,7 +13,7 @@ from ntp_ext.errors import JobFailure
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Bad input and a failed job get their message and an exit status, and no traceback."""
+    """Give bad input and a failed job their message and an exit status, and no traceback."""
     try:
         yield
     except (ValueError, OSError) as error:

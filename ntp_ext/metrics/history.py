@@ -25,7 +25,10 @@ WANTED = {  # by pydantic's type of error. Any other is that of a count
 
 @dataclass(slots=True)
 class Step:
-    """`at` is in seconds of the run. Lists go by replica, as `replicas` of the change before."""
+    """Describes a logged step.
+
+    `at` is in seconds of the run. Lists go by replica, as `replicas` of the change before.
+    """
 
     at: float
     step: int
@@ -50,7 +53,7 @@ class Step:
 
 @dataclass
 class Change:
-    """A start, a resume or a change of membership. `replicas` numbers them as at the start."""
+    """Describes a start, a resume or a new membership. `replicas` are numbered as at the start."""
 
     at: float
     step: int
@@ -66,7 +69,10 @@ class Change:
 
 @dataclass
 class History:
-    """`kept` are the steps that stand. The time between a stop and a resume is left out."""
+    """Gathers a run's steps, changes and evaluations from the lines of its log.
+
+    `kept` are the steps that stand. The time between a stop and a resume is left out.
+    """
 
     steps: list[Step] = field(default_factory=list)
     kept: list[Step] = field(default_factory=list)
@@ -121,7 +127,7 @@ class History:
         )
 
     def _number_replicas(self, event: LayoutLine, count: int) -> list[int]:
-        """A dropped replica falls out of the lists, so the others are known by their workers."""
+        """Number the replicas by their workers, as one that is dropped falls out of the lists."""
         crews = event.get("workers") or event["pids"]
         if type(crews) is not list or len(crews) != count:
             raise ValueError(f"{json.dumps(crews)[:40]} is not a list of the right length")

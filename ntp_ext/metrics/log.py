@@ -18,7 +18,7 @@ from ntp_ext.metrics.schema import FORMAT, EvalLine, LayoutLine, Line, StepLine
 
 
 class MetricsLog:
-    """Carries on from where the last writer stopped. Each event is one write of strict JSON."""
+    """Appends to the log where the last writer stopped, each event in one write of strict JSON."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -50,7 +50,7 @@ class MetricsLog:
         self._write(line)
 
     def step(self, result: StepResult, seconds: float | None) -> bool:
-        """Write a step, unless the log has it already. Returns whether it did."""
+        """Write a step, unless the log has it already, and tell whether it was written."""
         if result.step <= self._position:
             return False
         if result.step <= self.highest:

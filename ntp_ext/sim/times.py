@@ -46,7 +46,7 @@ def in_days(number: float, unit: str | None, line: int) -> float:
 
 
 def read_times(cells: Sequence[Cell], unit: str | None, point_is_decimal: bool) -> dict[str, float]:
-    """Each text in days. All are numbers, or all are dates, and they are written alike."""
+    """Give each text's time in days. All must be numbers, or all dates, and written alike."""
     if cells and not NUMBER.fullmatch(cells[0].text):
         return _dates(cells)
     for cell in cells:
@@ -91,6 +91,7 @@ def _all_dates(cells: Sequence[Cell], parse: Callable[[str], datetime]) -> dict[
 
 
 def _date(text: str, day_first: bool) -> datetime:
+    """Read a date in exactly this order. dateutil would take another wherever this one fails."""
     if not (match := DATE.fullmatch(text)):
         return datetime.fromisoformat(text.removesuffix(" UTC") + "Z" * text.endswith(" UTC"))
     first, mark, second, third, *clock, half = match.groups()

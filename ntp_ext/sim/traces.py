@@ -32,7 +32,10 @@ BETWEEN_EVENTS = re.compile(r"[\s,\[\]]*")
 
 
 class Outage(NamedTuple):
-    """In days; an `end` of infinity is yet to come. `gpu` is its index in the node, if known."""
+    """Describes a fault of a node, in days.
+
+    An `end` of infinity is yet to come. `gpu` is its index in the node, if known.
+    """
 
     node: str
     start: float
@@ -42,7 +45,7 @@ class Outage(NamedTuple):
 
 
 def read_trace(text: str, name: str, node_size: int, unit: str | None = None) -> list[Outage]:
-    """`unit` is that of times that are plain numbers: days, unless given."""
+    """Read a trace's outages. Times that are plain numbers are in `unit`, or else in days."""
     require("node_size", node_size, 1, MAX_DEGREE)
     read = _from_events if re.match(r'\s*(\[\s*[{\]]|\{\s*["}])', text) else _from_table
     try:
@@ -63,7 +66,7 @@ def _gpus_of(fault_class: str, node_size: int) -> int:
 
 
 def _from_events(text: str, node_size: int, unit: str | None) -> Iterator[Outage]:
-    """An end belongs to the oldest open fault of its node and class."""
+    """Pair each end with the oldest open fault of its node and class."""
     events = sorted(_event(line, fields, unit) for line, fields in _json_values(text))
     begun: dict[tuple[str, str], deque[float]] = defaultdict(deque)
     for time, is_end, line, fault in events:
@@ -79,7 +82,7 @@ def _from_events(text: str, node_size: int, unit: str | None) -> Iterator[Outage
 
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Those of an array or of JSON Lines, each with its line."""
+    """List the values of an array or of JSON Lines, each with its line."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     try:
         if text.lstrip().startswith("["):
@@ -143,7 +146,7 @@ def _whole(row: dict[str, str], key: str, least: int, most: int, line: int) -> i
 
 
 def _table(text: str) -> tuple[str, list[tuple[int, dict[str, str]]]]:
-    """The delimiter, and the rows below the header with their lines."""
+    """Give the delimiter, and the rows below the header with their lines."""
     lines = io.StringIO(text).readlines()
     above, delimiter, header = _find_header(lines)
     for key in COLUMNS:
@@ -180,6 +183,6 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _keys(fields: list[str]) -> list[str]:
-    """Other columns get an empty key."""
+    """Give each column's key, which is empty for an unknown column."""
     names = map(_plain, fields)
     return [next((key for key in COLUMNS if name in COLUMNS[key]), "") for name in names]

@@ -114,7 +114,7 @@ def _remarks(readings: list[Reading], budget: float | None) -> Iterator[str]:
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
-    """Unlike that of the other commands, this one imports no torch."""
+    """Report an error in one line. Unlike the other commands' way, this imports no torch."""
     try:
         yield
     except (ValueError, OSError, NvmlError) as error:

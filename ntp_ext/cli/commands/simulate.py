@@ -151,7 +151,7 @@ def simulate(
 
 
 def _refuse_unused_flags(context: typer.Context) -> None:
-    """A flag that changed nothing would pass for an answer to its question."""
+    """Refuse a flag that changes nothing, or the result would pass for its answer."""
     unused: Sequence[str]
     if context.params["failed_fraction"] is not None:
         unused = "trace", "days", *RATE_FLAGS, *TRACE_FLAGS, *STALL_FLAGS

@@ -11,7 +11,7 @@ BYTES = 256
 
 
 def text() -> str:
-    """The language reference that comes with Python, without its indentation."""
+    """Give the language reference that comes with Python, without its indentation."""
     paragraphs = (part for page in dict.fromkeys(topics.values()) for part in page.split("\n\n"))
     return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
@@ -32,7 +32,7 @@ def config() -> Any:
 
 
 def tokenizer() -> Any:
-    """One token for each byte."""
+    """Make a tokenizer with one token for each byte."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

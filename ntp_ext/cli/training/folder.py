@@ -21,6 +21,8 @@ MALFORMED = ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 
 class RunFolder:
+    """Names the files of a run, and keeps a launch from spoiling another's."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
@@ -53,7 +55,7 @@ class RunFolder:
         return False
 
     def check(self, settings: Settings) -> list[Record]:
-        """Refuse to start here if that could spoil a run. Returns those of the one to resume."""
+        """Refuse to start here if that could spoil a run, and give the records of a resume."""
         path = self.path
         self._missing_folders()
         can_resume = bool(checkpoints_in(self.checkpoints))
@@ -98,7 +100,11 @@ class RunFolder:
         raise ValueError(f"{self.record} has format {version!r}, and this release reads {FORMAT}")
 
     def claim(self, record: Record, resume: bool) -> None:
-        """Write the record. This refuses the second of two launches where `held` could not."""
+        """Write the record, and refuse the second of two launches where `held` could not.
+
+        That lock is another process's, which may have died while its workers went on. This one
+        is the writer's own, and its file is never removed, so all who take it take the same.
+        """
         with (self.path / ".lock").open("w") as lock:
             with suppress(OSError):  # some shared file systems have no locks
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -131,7 +137,7 @@ class RunFolder:
 
 
 def _lock(descriptor: int, command: int) -> bool:
-    """Return False if another process has the lock. Some shared file systems have no locks."""
+    """Take or test a lock, and tell whether it was free. Some shared file systems have none."""
     try:
         os.lockf(descriptor, command, 0)
     except OSError as error:

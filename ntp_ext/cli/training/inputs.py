@@ -21,7 +21,7 @@ from ntp_ext.textfile import TOKEN_RULES
 
 @dataclass(frozen=True)
 class Inputs:
-    """All but the weights, which each rank loads itself."""
+    """Holds all of a run's inputs but the weights, which each rank loads itself."""
 
     source: Source
     samples: Samples
@@ -31,7 +31,7 @@ class Inputs:
         return self.samples.checksum()
 
     def shared(self) -> dict[str, object]:
-        """What all ranks must have in common."""
+        """Give what all ranks must have in common."""
         config = self.source.config.to_dict()
         held_out = self.held_out and self.held_out.checksum()
         return {"the data's checksum": self.checksum(), "that of --eval-data": held_out} | {
@@ -107,5 +107,5 @@ def read_inputs(settings: Settings, source: Source) -> Inputs:
 
 
 def longest_sample(settings: Settings, source: Source) -> int:
-    """A model with learnt positions takes no more tokens than it has of those."""
+    """Give --seq-len, or less for a model that has fewer learnt positions."""
     return min(settings.seq_len, getattr(source.config, "n_positions", settings.seq_len))

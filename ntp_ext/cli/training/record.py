@@ -19,7 +19,7 @@ IMPLIED = {"token_rules": 1, "decay_norms_and_biases": True}  # by a record that
 
 @dataclass(frozen=True)
 class Record:
-    """The content of `run.json`. Each checkpoint has a copy, without the job's address.
+    """Holds the content of `run.json`. Each checkpoint has a copy, without the job's address.
 
     Attributes:
         layout: At the latest launch.
@@ -34,7 +34,7 @@ class Record:
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> Record:
-        """Raise LookupError or TypeError if `content` is not that of a record."""
+        """Make a record from its JSON, or raise LookupError or TypeError."""
         record = cls(**content | {"flags": IMPLIED | content["flags"]})
         if missing := {*FIXED, "data"} - record.flags.keys():
             raise KeyError(missing)

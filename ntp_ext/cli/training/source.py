@@ -28,7 +28,7 @@ VOCABULARIES = "tokenizer.json", "tekken.json", "vocab.json", *PIECES, "tiktoken
 
 @dataclass(frozen=True)
 class Source:
-    """All of a model but its weights, which each rank loads itself.
+    """Holds all of a model but its weights, which each rank loads itself.
 
     Attributes:
         tokenizer: None if the model has none.
@@ -93,7 +93,7 @@ def load_model(settings: Settings, source: Source, job: Job) -> Any:
 
 
 def stop_at(turn_ends: Iterable[int], model: Any, tokenizer: Any) -> str | None:
-    """Make the model's exports stop at the end of a turn. Returns what to say, if that is new.
+    """Make the model's exports stop at the end of a turn, and give a note if that is new.
 
     Only the generation config changes, since a resume compares the model's own.
     """
@@ -146,7 +146,7 @@ def _read_config(repository: Repository) -> Any:
 
 
 def _read_tokenizer(repository: Repository) -> Any:
-    """None if there is no vocabulary file, where transformers would make up an empty tokenizer."""
+    """Read the tokenizer, if there is a vocabulary. Without, transformers would make one up."""
     with loading("tokenizer", repository.name):
         if not (vocabulary := repository.first(*VOCABULARIES)):
             return None
@@ -167,7 +167,7 @@ def _read_tokenizer(repository: Repository) -> Any:
 
 @contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
-    """A damaged file can raise nearly anything from inside transformers."""
+    """Turn any error into a refusal, as a damaged file can make transformers raise anything."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

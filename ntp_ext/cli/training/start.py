@@ -39,7 +39,7 @@ def complete(given: Mapping[str, Any]) -> Settings:
 
 
 def start_training(settings: Settings, has_out: bool) -> int:
-    """Returns the exit status."""
+    """Train as a launcher, a supervisor or a worker, and return the exit status."""
     if lacks_supervisor():
         return supervise_rank(sys.orig_argv[1:])
     settings.check()
@@ -80,7 +80,7 @@ def _choose_layout(settings: Settings, records: list[Record]) -> tuple[Layout | 
 
 
 def _start_workers(settings: Settings) -> int:
-    """Check all that can be checked in this one process first."""
+    """Check all that one process can, and then run the workers on this host."""
     records = RunFolder(settings.out).check(settings)
     layout, size = _choose_layout(settings, records)
     if size > MAX_LOCAL_RANKS:

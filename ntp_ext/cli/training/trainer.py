@@ -69,7 +69,7 @@ def make_optimizer(
 
 
 class Schedule(LRScheduler):
-    """Its state is the step alone, so a run that is resumed with more --steps follows the flags."""
+    """Sets the rate from the step alone, so that a resume with more --steps follows the flags."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, steps: int
@@ -79,7 +79,7 @@ class Schedule(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        """The last step of the warm-up has the full rate, and so has the first of the cosine."""
+        """Give the rate, which is full in the warm-up's last step and in the cosine's first."""
         done, settings = self.last_epoch, self._settings
         rate, warmup = settings.lr, settings.warmup_steps
         if done < warmup:

@@ -139,7 +139,7 @@ def _profiled(trace: Path) -> Iterator[None]:
 
 @contextmanager
 def _failing(achieved: str) -> Iterator[None]:
-    """A full disk at the end is no fault of the input."""
+    """Turn a refusal into a failure, as a full disk at the end is no fault of the input."""
     try:
         yield
     except Refusal as refusal:

@@ -31,6 +31,18 @@ def one_line_errors() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def naming_flags(context: typer.Context, **renamed: str) -> Iterator[None]:
+    """Turn the arguments that pure code names, as `min_tp`, into the command's flags."""
+    try:
+        yield
+    except ValueError as error:
+        text = str(error)
+        for name, own in ({name: name for name in context.params} | renamed).items():
+            text = text.replace(f"`{name}`", "--" + own.replace("_", "-"))
+        raise ValueError(text) from None
+
+
 def _exit(text: str, refused: bool = False) -> NoReturn:
     typer.echo(f"error: {text}", err=True)
     raise typer.Exit(2 if refused else 1) from None

@@ -82,7 +82,7 @@ class History:
     launched: float = 0.0  # the time of day of the last start or resume
     _time: float | None = None
     _stall: float = 0.0  # since the last step, whose own time includes it
-    _homes: dict[int, int] = field(default_factory=dict)  # by worker
+    _replica_of: dict[int, int] = field(default_factory=dict)  # by worker
 
     def add(self, event: Any) -> None:
         """Take in the next line's JSON, unless its event is of an unknown kind."""
@@ -111,7 +111,7 @@ class History:
         if len(self.kept) < standing:
             self.evaluations = {at: loss for at, loss in self.evaluations.items() if at <= step}
         if is_start:
-            self._homes.clear()
+            self._replica_of.clear()
             self.launched = event["time"]
         stall, checkpoint = event.get("seconds", 0), event.get("checkpoint")
         self._stall += stall
@@ -128,24 +128,27 @@ class History:
 
     def _number_replicas(self, event: LayoutLine, count: int) -> list[int]:
         """Number the replicas by their workers, as one that is dropped falls out of the lists."""
-        crews = event.get("workers") or event["pids"]
-        if type(crews) is not list or len(crews) != count:
-            raise ValueError(f"{json.dumps(crews)[:40]} is not a list of the right length")
-        known = [next((self._homes[w] for w in crew if w in self._homes), None) for crew in crews]
-        homes: list[int] = []
-        for crew, home in zip(crews, known, strict=True):
-            if home is None or home in homes:
-                home = homes[-1] + 1 if homes else 0
-                while home in known or home in homes:
-                    home += 1
-            homes.append(home)
-            self._homes |= dict.fromkeys(crew, home)
-        return homes
+        groups = event.get("workers") or event["pids"]
+        if type(groups) is not list or len(groups) != count:
+            raise ValueError(f"{json.dumps(groups)[:40]} is not a list of the right length")
+        known = [
+            next((self._replica_of[w] for w in group if w in self._replica_of), None)
+            for group in groups
+        ]
+        ids: list[int] = []
+        for group, replica_id in zip(groups, known, strict=True):
+            if replica_id is None or replica_id in ids:
+                replica_id = ids[-1] + 1 if ids else 0
+                while replica_id in known or replica_id in ids:
+                    replica_id += 1
+            ids.append(replica_id)
+            self._replica_of |= dict.fromkeys(group, replica_id)
+        return ids
 
     def _step(self, event: StepLine, is_redo: bool) -> None:
         if not self.changes:
             raise ValueError("a step comes before any layout")
-        number, homes = event["step"], self.changes[-1].replicas
+        number, ids = event["step"], self.changes[-1].replicas
         if self.kept and number <= self.kept[-1].step:
             raise ValueError(f"step {number} comes after step {self.kept[-1].step}")
         replicas, seconds = event.get("replicas", []), event.get("seconds")
@@ -156,10 +159,10 @@ class History:
             *(self.seconds, number, event.get("loss"), event.get("grad_norm"), event.get("lr")),
             *(event.get("balancing_loss"), event.get("tokens"), seconds),
             skipped=bool(event.get("skipped")),
-            replicas=homes,
+            replicas=ids,
             # A step whose writer died is logged later, maybe under a layout of other replicas.
-            samples=samples if len(samples) == len(homes) else [],
-            power_limit=power if len(power) == len(homes) else [],
+            samples=samples if len(samples) == len(ids) else [],
+            power_limit=power if len(power) == len(ids) else [],
             expert_imbalance=max(imbalances, default=None),
             metrics=event.get("metrics", {}),
         )

@@ -33,12 +33,12 @@ class Cluster:
         require("local_batch", self.local_batch, 1, MAX_LOCAL_BATCH)
         require("seq_len", self.seq_len, 1, 1 << 24)
         if self.tp > self.domain_size:
-            raise ValueError(f"--tp {self.tp} does not fit in a domain of {self.domain_size} GPUs")
+            raise ValueError(f"`tp` {self.tp} does not fit in a domain of {self.domain_size} GPUs")
         if not self.replicas:
             needed = -(-self.pp // self.groups_per_domain) * self.domain_size
             raise ValueError(
-                f"one replica at --tp {self.tp} and --pp {self.pp} takes {needed:,} GPUs in whole "
-                f"domains of {self.domain_size}, and --gpus is {self.gpus:,}"
+                f"one replica at `tp` {self.tp} and `pp` {self.pp} takes {needed:,} GPUs in whole "
+                f"domains of {self.domain_size}, and `gpus` is {self.gpus:,}"
             )
 
     @property

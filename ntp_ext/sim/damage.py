@@ -77,7 +77,7 @@ def _edges(times: Floats, faults: Faults, grain: int) -> tuple[Ints, Ints, Ints]
     if widths.sum() > MAX_FAULTS:
         raise ValueError(
             f"a run has {widths.sum():,} faults of {grain} GPUs, and the limit is {MAX_FAULTS:,}: "
-            "simulate less, or take a --blast-radius that divides the domain"
+            "simulate less, or take a `blast_radius` that divides the domain"
         )
     fault = np.repeat(np.arange(len(widths)), widths)
     within = np.arange(len(fault)) - (widths.cumsum() - widths)[fault]

@@ -71,7 +71,7 @@ class Simulation:
         self.pacing = Pacing(cluster, model, costs)
         self._cluster, self._costs, self._radius, self._seed = cluster, costs, blast_radius, seed
         if costs.spares and self._replicas_beside(costs.spares) < 1:
-            raise ValueError(f"--spares {costs.spares:,} leaves too few domains for one replica")
+            raise ValueError(f"`spares` {costs.spares:,} leaves too few domains for one replica")
 
     def at_fraction(self, fraction: float, runs: int | None = None) -> Result:
         """Simulate the pace between failures, with this share of the GPUs out. Nothing stalls."""

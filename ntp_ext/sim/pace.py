@@ -40,7 +40,7 @@ class Pacing:
     def __init__(self, cluster: Cluster, model: Profile, costs: Costs) -> None:
         layers = len(model.attention)
         if cluster.pp > layers:
-            raise ValueError(f"--pp {cluster.pp} is more than the model's {layers} layers")
+            raise ValueError(f"`pp` {cluster.pp} is more than the model's {layers} layers")
         require("min_tp", costs.min_tp, 1, cluster.tp)
         require("interleave", costs.interleave or 1, 1, layers // cluster.pp)
         self._cluster, self._costs = cluster, costs

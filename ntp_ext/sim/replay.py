@@ -28,7 +28,7 @@ class Replay:
         if len(names) > nodes:
             raise ValueError(
                 f"the trace names {len(names):,} nodes, which is more than {nodes:,}: "
-                "pass --trace-nodes with the number that it watched"
+                "pass `trace_nodes` with the number that it watched"
             )
         require("trace_nodes", nodes, 1, MAX_GPUS)
         self.faults, self.failed_nodes, self.nodes = len(outages), len(names), nodes
@@ -47,7 +47,7 @@ class Replay:
         elif not 0 < self.days <= MAX_DAYS:
             raise ValueError(
                 f"the trace covers {self.days:,.6g} days, and must cover over 0 and up to "
-                f"{MAX_DAYS:,}: check --trace-unit, or pass --days"
+                f"{MAX_DAYS:,}: check `unit`, or pass `days`"
             )
         kept = times[:, 0] < self.days
         self._start, self._end = times[kept].clip(max=self.days).T

@@ -83,8 +83,7 @@ def test_the_example_equals_one_process_after_a_kill_a_join_and_a_resume(
     assert_same_update(weights, model.state_dict(), start)
     logged = [(e["step"], e["loss"], e["metrics"]["probability"]) for e in events(tmp_path, "step")]
     assert [number for step in logged for number in step] == pytest.approx(expected, 1e-4)
-    report = answer("report", tmp_path)
-    assert [change["tp"] for change in report["changes"]] == [[2, 2], [1, 2], [2, 2], [3]]
+    assert [change["tp"] for change in events(tmp_path, "layout")] == [[2, 2], [1, 2], [2, 2], [3]]
 
 
 class Counter:

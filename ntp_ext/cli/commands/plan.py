@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ntp_ext.cli.errors import one_line_errors
+from ntp_ext.cli.errors import naming_flags, one_line_errors
 from ntp_ext.cli.render import answers
 from ntp_ext.cli.render.answers import GIB, JsonOption, ModelOption, PlotOption, Rows, listed
 from ntp_ext.plan import Layout, forecast
@@ -26,6 +26,7 @@ SPLITS = {
 
 
 def plan(
+    context: typer.Context,
     tp: Annotated[str, typer.Option(help="Each replica's degree.")] = "8,8,7",
     model: ModelOption = None,
     global_batch: Annotated[
@@ -45,7 +46,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what training would do at a layout: shards, memory, shares, traffic and power."""
-    with one_line_errors():
+    with one_line_errors(), naming_flags(context):
         answers.check_plot(plot)
         layout = _read_layout(tp)
         samples = LOCAL_BATCH * len(layout.degrees) if global_batch is None else global_batch

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ntp_ext.cli.errors import one_line_errors
+from ntp_ext.cli.errors import naming_flags, one_line_errors
 from ntp_ext.cli.render import answers
 from ntp_ext.cli.render.answers import GIB, JsonOption, ModelOption, PlotOption
 from ntp_ext.cli.render.goodput import describe, title_of
@@ -106,7 +106,7 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Show a cluster's goodput under each policy, over time or at a failed fraction."""
-    with one_line_errors():
+    with one_line_errors(), naming_flags(context, unit="trace_unit"):
         answers.check_plot(plot)
         _refuse_unused_flags(context)
         size = tp if domain_size is None else domain_size
@@ -203,11 +203,7 @@ def _read_replay(
 ) -> tuple[Replay, dict[str, Any]]:
     if path.is_file() and path.stat().st_size > MAX_TRACE_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_TRACE_BYTES >> 20} MiB for a trace")
-    try:
-        outages = read_trace(read_text(path), str(path), size, unit)
-    except ValueError as error:
-        text = str(error).replace("`unit`", "--trace-unit").replace("`node_size`", "--node-size")
-        raise ValueError(text) from None
+    outages = read_trace(read_text(path), str(path), size, unit)
     replay = Replay(outages, -(-cluster.size // size) if nodes is None else nodes, size, days)
     names = "days", "faults", "whole_node_faults", "failed_nodes", "nodes"
     facts = {name: getattr(replay, name) for name in names}

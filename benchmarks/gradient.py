@@ -41,7 +41,7 @@ class Gradient:
         self.scheduler._executor.drain()
 
     def check_sync(self) -> None:
-        weights = {index: shard.parameter for index, shard in enumerate(self.scheduler._shards)}
+        weights = {index: shard.parameter for index, shard in enumerate(self.scheduler.synced)}
         for index, view in self.scheduler._buckets.views.items():
             view.copy_(self._term(weights[index], self.job.replica))
         self.sync()

@@ -25,7 +25,7 @@ import ntp_ext
 from ntp_ext.plan import Layout
 
 ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT / "tests"))  # for its ranks and small models
+sys.path.append(str(ROOT / "tests/support"))  # for its ranks and small models
 
 Action = Callable[[], object]
 MIB = 1 << 20

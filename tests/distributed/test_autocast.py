@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import ntp_ext
 from ntp_ext.comm import copy_to_shards
 
+pytestmark = pytest.mark.slow
+
 
 def wide_collectives(job, family, modes):
     """Those of a pass that carry activations, and not in bf16."""

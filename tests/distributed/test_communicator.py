@@ -120,6 +120,7 @@ def never_arrive(job):
     job.wait()
 
 
+@pytest.mark.slow
 def test_a_peer_that_never_arrives_is_a_timeout(ranks_on_each_backend):
     with pytest.raises(JobFailure, match=r"(?i)timed out|took over"):
         seconds = 30 if ranks_on_each_backend.device == "cuda" else 3  # enough to connect

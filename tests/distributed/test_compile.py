@@ -17,7 +17,7 @@ from ntp_ext import Axis, ColumnParallelLinear, Heads, RowParallelLinear
 from ntp_ext.comm import operators, routing
 from ntp_ext.layers import dropout, grouped
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.slow]
 PATIENT = {"timeout": 400}
 
 

@@ -143,6 +143,7 @@ def test_a_death_after_the_last_step_spares_the_export(ranks):
     ],
     ids=lambda value: value if isinstance(value, str) else value.phase,
 )
+@pytest.mark.slow
 def test_a_second_death_during_recovery(ranks_on_each_backend, second, final):
     survive(ranks_on_each_backend, "3,3,3", final, Fault(4, 3), second)
 
@@ -156,6 +157,7 @@ def test_a_second_death_during_recovery(ranks_on_each_backend, second, final):
     ],
     ids=["sync", "frozen in the sync", "migration"],
 )
+@pytest.mark.slow
 def test_a_death_amid_messages_of_many_megabytes(ranks, faults, final):
     options = {"shape": LARGE, "reshard": {"bucket_bytes": 64 << 20}, "heartbeat": 4}
     survive(ranks, "3,3", final, *faults, data=batches(steps=3), timeout=3600, **options)
@@ -186,6 +188,7 @@ def hang(job):
     time.sleep(3600)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_alive_but_never_comes_is_excluded_after_the_timeout(ranks):
     outcomes = survive(ranks, "2,2", "2,1", Fault(3, 2, "backward", hang), timeout=5)
     assert "worker 3 hung" in outcomes[0].changes[0].causes[0]

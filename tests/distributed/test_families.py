@@ -14,6 +14,8 @@ import ntp_ext
 from ntp_ext import Heads, ParallelAttention
 from ntp_ext.models.llama import llama_recipe
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = {
     "gpt2": {"q": 4, "scale_attn_by_inverse_layer_idx": True},
     "phi3": {"q": 6, "hidden": 24, "partial_rotary_factor": 0.5, "sliding_window": 4},

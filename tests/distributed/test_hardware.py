@@ -29,6 +29,8 @@ from ntp_ext.power.nvml import Host
 from ntp_ext.power.site import find_site
 from ntp_ext.power.survey import survey
 
+pytestmark = pytest.mark.slow
+
 
 def on(gpus, ranks, hosts=()):
     return replace(ranks, nvml=gpus.environment, hosts=hosts)

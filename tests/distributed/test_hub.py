@@ -19,6 +19,8 @@ from ntp_ext.cli.training.record import Record
 from ntp_ext.cli.training.settings import Settings
 from ntp_ext.cli.training.source import read_source
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}<|turn|>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

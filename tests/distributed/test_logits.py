@@ -278,5 +278,6 @@ def compiled(job):
     return len(warnings_of(compare, trace(model), right)), len(warnings_of(run, model, wrong))
 
 
+@pytest.mark.slow
 def test_the_model_and_a_loss_compile_whole_and_still_warn(ranks_on_each_device):
     assert ranks_on_each_device("2", compiled, timeout=400) == [(0, 1)] * 2

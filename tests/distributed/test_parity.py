@@ -129,6 +129,7 @@ GROUPINGS = [
 
 
 @pytest.mark.parametrize(("tp", "cohorts", "hub"), GROUPINGS, ids=str)
+@pytest.mark.slow
 def test_each_grouping_keeps_copies_bit_identical(ranks, tp, cohorts, hub):
     shape = {"family": "qwen3", "q": 6, "kv": 1, "attention_bias": True}
     check_parity(ranks, tp, shape, batches(steps=4), "adamw", cohorts=(cohorts, hub))

@@ -20,6 +20,8 @@ from oracle import tiny_model
 
 from ntp_ext.cli.training import demo
 
+pytestmark = pytest.mark.slow
+
 SOURCES = {file.stem: file.read_text() for file in sorted(ROOT.glob("benchmarks/*.py"))}
 IMPORTED = set(re.findall(r"^(?:from|import) (\w+)", "".join(SOURCES.values()), re.M))
 PROGRAMS = [name for name, text in SOURCES.items() if "__main__" in text or name not in IMPORTED]

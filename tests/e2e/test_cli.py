@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from answers import answer
 from command import NTP_EXT, events, run, torchrun
 from small_run import assert_equals_one_process
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,6 +23,7 @@ def test_training_equals_one_process(flags, tmp_path, device):
     assert_equals_one_process(tmp_path / "out", [4, 3])
 
 
+@pytest.mark.slow
 def test_under_torchrun_each_host_is_a_replica_and_may_have_a_config(flags, tmp_path):
     (config := tmp_path / "train.toml").write_text("[optimizer]\nlr = 0.1")
     at = flags.index("--lr")
@@ -30,6 +32,7 @@ def test_under_torchrun_each_host_is_a_replica_and_may_have_a_config(flags, tmp_
     assert_equals_one_process(tmp_path / "out", [2, 1])
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_each_say_so_once(flags, tmp_path):
     for status, output in torchrun((2, flags), (1, [*flags, "--lr", 0.2])):
         assert status != 0
@@ -110,13 +113,23 @@ def test_doctor_reports_the_build_and_the_machine(device):
     assert ("CUDA kernels and NCCL" in output) == torch.cuda.is_available()
 
 
-def test_the_example_with_its_own_loop_learns():
+@pytest.mark.slow
+def test_the_example_with_its_own_model_learns():
     ((status, output),) = torchrun((3, [EXAMPLES / "own_model.py", "2,1"]))
     assert status == 0, output
     losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
+def test_the_example_of_elastic_learns_and_can_be_reported(tmp_path):
+    ((status, output),) = torchrun((3, [EXAMPLES / "own_loop.py", "2,1", tmp_path, 100]))
+    assert status == 0, output
+    report = answer("report", tmp_path)
+    assert (report["steps"], report["last_loss"] < report["first_loss"] / 2) == (100, True)
+
+
+@pytest.mark.slow
 def test_the_fine_tuning_example_saves_a_model(tmp_path):
     config, tokenizer = demo.config(), demo.tokenizer()
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "start")

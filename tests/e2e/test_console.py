@@ -12,6 +12,8 @@ from command import NTP_EXT, agent, events, free_port, run, start, wait_until
 
 from ntp_ext import __version__
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "--steps", 10**6, "--lr", 1e-4
 FLOOD = """
 import os, pathlib, sys

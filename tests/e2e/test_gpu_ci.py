@@ -14,6 +14,8 @@ import pytest
 from command import wait_until
 from harness import MISSED
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # A call fails, misses or hangs if its arguments hold the word in that variable. A hang leaves a
 # child that ignores signals and has its own session, and a benchmark fails beside any live step.

@@ -54,6 +54,7 @@ def test_an_injected_failure_of_the_log_writer_says_what_it_cost(flags, tmp_path
     assert last == [first[0][1:], first[1]]
 
 
+@pytest.mark.slow
 def test_a_day_in_the_life_of_a_run(flags, tmp_path, capsys):
     out = tmp_path / "out"
     with start(*flags, *ENDLESS, "--tp", "2,2", "--device", "cpu") as job:
@@ -107,6 +108,7 @@ def test_a_day_in_the_life_of_a_run(flags, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.slow
 def test_a_signal_to_every_process_saves_and_leaves_none(flags, tmp_path, number):
     out = tmp_path / "out"
     with start(*flags, *ENDLESS, "--tp", "2,1", within=["setsid"]) as job:
@@ -117,6 +119,7 @@ def test_a_signal_to_every_process_saves_and_leaves_none(flags, tmp_path, number
     assert (out / f"checkpoints/step-{events(out, 'step')[-1]['step']:08d}").is_dir()
 
 
+@pytest.mark.slow
 def test_a_worker_that_comes_too_late_says_so(flags, tmp_path):
     with start(*flags, *ENDLESS, "--tp", "1") as job:
         await_steps(tmp_path / "out", job)
@@ -129,6 +132,7 @@ def test_a_worker_that_comes_too_late_says_so(flags, tmp_path):
         assert job.finish()[0] == 143
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_a_killed_command(flags, tmp_path):
     with start(*flags, *ENDLESS, "--tp", "2,1") as job:
         await_steps(tmp_path / "out", job)

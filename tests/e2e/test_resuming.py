@@ -111,6 +111,7 @@ def test_a_run_from_before_the_token_rules_keeps_its_tokens(begun, out, tmp_path
     assert "5 6« 7»" in rehearse(model=str(begun / "start"), data=[data])[1]
 
 
+@pytest.mark.slow
 def test_a_second_launch_is_refused_and_status_tells_that_the_first_is_starting(flags, tmp_path):
     folder = RunFolder(tmp_path / "out")
     with start(*flags, "--tp", 1) as first:
@@ -127,11 +128,12 @@ def test_a_second_launch_is_refused_and_status_tells_that_the_first_is_starting(
 
 
 def test_a_diverged_run_stops_and_keeps_a_sound_checkpoint(flags, tmp_path):
-    wild = "--max-grad-norm 0 --lr 3000 --warmup-steps 1000 --checkpoint-every 1 --keep 1"
+    wild = "--lr 1 --weight-decay 100 --checkpoint-every 1 --keep 1"  # weights grow 99-fold a step
     status, output = run(*flags, *wild.split(), "--steps", 200, "--tp", "1,1")
-    skipped = [bool(step["skipped"]) for step in events(tmp_path / "out", "step")]
-    assert (status, skipped[-6:]) == (1, [False] + [True] * 5), output
-    sound = tmp_path / f"out/checkpoints/step-{len(skipped) - 6:08d}"
+    steps = events(tmp_path / "out", "step")
+    *_, before, last = (step["step"] for step in steps if not step["skipped"])
+    assert (status, len(steps)) == (1, last + 5), output
+    sound = tmp_path / f"out/checkpoints/step-{before:08d}"
     assert (sound.is_dir(), output.count(f"ntp-ext export {sound} ")) == (True, 1), output
     assert not (tmp_path / "out/model").exists()
 

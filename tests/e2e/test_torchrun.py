@@ -15,6 +15,8 @@ from command import NTP_EXT, agent, agents, free_port, run, start, wait_until
 from oracle import assert_same_update
 from torch import nn
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = program.__file__
 
 

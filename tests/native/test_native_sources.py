@@ -11,6 +11,8 @@ import pytest
 
 from ntp_ext.native import Nccl
 
+pytestmark = pytest.mark.slow
+
 NATIVE = Path(__file__).parent
 CSRC = NATIVE.parent.parent / "csrc"
 KERNELS = 14  # repack and the sort, and combine, scatter and sum for each pair of types

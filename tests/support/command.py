@@ -70,7 +70,9 @@ def start(*arguments, cwd=None, within=()):
 
 def run(*arguments, cwd=None):
     """Python with `arguments`. Plain `-m ntp_ext` is forked, where no driver stands in the way."""
-    has_driver = torch.cuda.is_available() or "NTP_TEST_NVML" in os.environ
+    has_driver = torch.cuda.is_available() or any(
+        name.startswith("NTP_TEST_") for name in os.environ
+    )
     if arguments[:2] == NTP_EXT and not has_driver:
         status, output, left = run_forked(arguments[2:], os.environ | LOCAL, cwd, LIMIT)
         assert not left, f"processes outlived the command:\n{output}"

@@ -56,11 +56,11 @@ def situations(draw):
 def test_every_element_comes_from_the_nearest_holder_or_is_called_lost(parties):
     plan, within, across = plan_migration(SPECS, WIDTHS, parties), 0, 0
     for index, width in enumerate(WIDTHS):
-        held = {w: elements(index, party.holding.place(index)) for w, party in parties.items()}
+        held = {w: elements(index, party.holding.slot(index)) for w, party in parties.items()}
         anywhere, lost = set().union(*held.values()), set()
         for worker, (domain, holding, target) in parties.items():
             wanted = elements(index, target)
-            assert (worker in plan.fetches[index]) == (holding.place(index) != target)
+            assert (worker in plan.fetches[index]) == (holding.slot(index) != target)
             if worker not in plan.fetches[index]:
                 continue
             got = [None] * len(wanted)

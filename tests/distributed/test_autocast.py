@@ -1,5 +1,6 @@
 """What a replica's collectives carry under autocast."""
 
+import pytest
 import torch
 from oracle import batches, tiny_model
 from test_compile import PATIENT, without_inductor

@@ -13,6 +13,8 @@ import ntp_ext
 from ntp_ext.comm import JobFailure
 from ntp_ext.layers import attend
 
+pytestmark = pytest.mark.slow
+
 RESIDUAL = {"family": "gpt2", "resid_pdrop": 0.5, "embd_pdrop": 0.2}
 EVERYWHERE = {"family": "gpt2"} | dict.fromkeys(GPT2_DROPOUTS, 0.3)
 

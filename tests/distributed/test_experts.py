@@ -19,6 +19,8 @@ from ntp_ext.layers import ParallelExperts
 from ntp_ext.layers.grouped import grouped_product
 from ntp_ext.models import vocabulary_recipe
 
+pytestmark = pytest.mark.slow
+
 MIXTRAL = {"family": "mixtral", "num_local_experts": 8, "ffn": 12}
 FAMILIES = {
     "mixtral": MIXTRAL,

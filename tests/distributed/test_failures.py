@@ -118,12 +118,14 @@ def test_a_share_that_grows_is_split_so_that_activations_do_not(ranks):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_any_workers_can_die_at_once(ranks, tp, victims, final):
     survive(ranks, tp, final, *(Fault(victim, 2, "between") for victim in victims))
 
 
 @pytest.mark.parametrize("step", [1, 5])
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.slow
 def test_a_death_in_the_first_or_the_last_step(ranks, step, optimizer):
     survive(ranks, "2,3", "2,2", Fault(2, step, "backward"), optimizer=optimizer)
 
@@ -163,6 +165,7 @@ def test_a_death_amid_messages_of_many_megabytes(ranks, faults, final):
     survive(ranks, "3,3", final, *faults, data=batches(steps=3), timeout=3600, **options)
 
 
+@pytest.mark.slow
 def test_a_freeze_does_not_wait_for_the_collectives_timeout(ranks_on_each_backend):
     fault = Fault(2, 2, "backward", freeze)  # a wait of an hour would time the test out
     outcomes = survive(ranks_on_each_backend, "2,2", "2,1", fault, heartbeat=2, timeout=3600)

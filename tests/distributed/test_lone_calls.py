@@ -10,6 +10,8 @@ import ntp_ext
 from ntp_ext.comm import Refusal
 from ntp_ext.comm.desync import LOOK_SECONDS
 
+pytestmark = pytest.mark.slow
+
 PATIENT = {"timeout": 3600}  # so that no timeout can be what ends a job
 
 

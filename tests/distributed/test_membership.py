@@ -60,6 +60,7 @@ def test_a_lost_replica_comes_back(ranks):
 
 
 @pytest.mark.parametrize("phase", ["quorum", "fetch", "repack", "connect", "forward"])
+@pytest.mark.slow
 def test_a_joining_worker_can_die_at_any_point(ranks, phase):
     step = 1 if phase == "quorum" else 3  # until it has a state, it stands before step 1
     survive(ranks, "3,2", "3,2", Fault(5, step, phase), joins=[2])
@@ -162,6 +163,7 @@ def test_the_old_gradients_are_freed_in_a_recovery(ranks):
     ],
     ids=["drop", "min_tp", "memory"],
 )
+@pytest.mark.slow
 def test_a_dropped_replica_says_why_and_returns_when_it_is_whole(ranks, policy, reason):
     outcomes = survive(ranks, "3,3", "3,3", Fault(1, 2), joins=[3], policy=policy)
     dropped, whole = outcomes[2].changes

@@ -18,6 +18,8 @@ from ntp_ext.metrics import Change, StepResult
 from ntp_ext.metrics.log import MetricsLog
 from ntp_ext.train.objective import causal_lm_loss
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_SECONDS = 100
 
 

@@ -144,6 +144,7 @@ def test_a_hub_and_its_guest_run_at_once(ranks_on_each_backend):
     [{"compute_dtype": torch.bfloat16}, {"sync": {"wire_dtype": torch.bfloat16}}],
     ids=["compute", "wire"],
 )
+@pytest.mark.slow
 def test_bf16_is_close_and_keeps_copies_bit_identical(ranks_on_each_backend, options):
     shape = {"family": "qwen3"}
     outcomes = ranks_on_each_backend("3,2", train_sharded, shape, batches(), "sgd", **options)

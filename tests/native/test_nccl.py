@@ -26,7 +26,7 @@ from ntp_ext.native.build import core
 from ntp_ext.plan import Grouping, Layout
 
 HOUR = 3600  # as the job's timeout, so that waiting for it would time the test out
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.slow]
 
 
 @pytest.fixture

@@ -97,6 +97,7 @@ class Domain:
 
 
 @patch.object(governor, "ABSENCE_SECONDS", math.inf)  # here a host may be slow, but is never gone
+@pytest.mark.slow
 def test_limits_hold_and_come_back(host_nvml):
     boosted = []
 

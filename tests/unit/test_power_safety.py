@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import pytest
 import torch.distributed as dist
 from gpus import NO_PERMISSION, UNKNOWN, Gpus, using
 from hypothesis import given, settings

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +63,8 @@ class Position(NamedTuple):
         return self.batches - (not self.rows)
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """Holds the samples that a step may take: those of some batches, but for the first few.
 
     Unless the balance is elastic, that is one whole batch.
@@ -75,6 +78,10 @@ class Window(NamedTuple):
     def of(cls, batch: Batch) -> Window:
         return cls((batch,), (digest(batch),))
 
+    @cached_property
+    def sizes(self) -> list[int]:
+        return list(map(size_of, self.batches))
+
     @property
     def fingerprint(self) -> int:
         return hash((self.digests, self.skipped)) >> 1
@@ -82,31 +89,32 @@ class Window(NamedTuple):
     @property
     def size(self) -> int:
         """Give the samples that a step is to take: as many as the batch that it begins in has."""
-        return size_of(self.batches[0])
+        return self.sizes[0]
 
     @property
     def available(self) -> int:
-        return min(sum(map(size_of, self.batches)) - self.skipped, self.size)
+        return min(sum(self.sizes) - self.skipped, self.size)
 
     def rows(self, start: int, stop: int) -> list[Batch]:
         """Give some samples, as one batch if their shapes allow it."""
         pieces, start, stop = [], start + self.skipped, stop + self.skipped
-        for batch in self.batches:
-            size = size_of(batch)
+        for batch, size in zip(self.batches, self.sizes, strict=True):
             if rows := range(max(start, 0), min(stop, size)):
                 pieces.append(batch if len(rows) == size else _slice(batch, rows))
             start, stop = start - size, stop - size
+        if len(pieces) < 2:
+            return pieces
         kinds = [{k: (t.shape[1:], t.dtype) for k, t in _tensors(p).items()} for p in pieces]
-        if len(pieces) < 2 or any(kind != kinds[0] for kind in kinds):
+        if any(kind != kinds[0] for kind in kinds):
             return pieces
         return [map_tensors(lambda *tensors: torch.cat(tensors), *pieces)]
 
     def advance(self, position: Position, taken: int) -> Position:
         """Give the position after a step that began at `position` and took so many samples."""
         index, rows = 0, self.skipped + taken
-        while rows > size_of(self.batches[index]):
-            index, rows = index + 1, rows - size_of(self.batches[index])
-        if rows == size_of(self.batches[index]):
+        while rows > self.sizes[index]:
+            index, rows = index + 1, rows - self.sizes[index]
+        if rows == self.sizes[index]:
             return Position(position.batches + index + 1, 0, self.digests[index])
         return Position(position.batches + index, rows, self.digests[index])
 

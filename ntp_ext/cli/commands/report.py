@@ -100,7 +100,7 @@ def _tables(answer: dict[str, Any]) -> Iterator[Rows]:
         ["time", f"{seconds:,.1f} s"],
         ["lost to changes", f"{lost:,.2f} s" + (f" ({lost / seconds:.1%})" if seconds else "")],
     ]
-    yield Rows(["finished" if answer["finished"] else "not finished", ""], rows)
+    yield Rows(["finished" if answer["finished"] else "no final model", ""], rows)
     yield Rows(
         ["after step", "layout", "stall", "undone steps", "redoing", "moved", "cause"],
         [

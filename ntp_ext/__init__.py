@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     )
     from ntp_ext.metrics import Change, Metrics, StepResult
     from ntp_ext.models import from_pretrained, parallelize
+    from ntp_ext.pipeline import cut_into_stages, forward_backward
     from ntp_ext.plan import Axis, Heads, Policy
     from ntp_ext.power import PowerBoost, PowerController
     from ntp_ext.reshard import ReshardScheduler
@@ -59,6 +60,8 @@ __all__ = [
     "Trainer",
     "VocabParallelEmbedding",
     "configure_blocks",
+    "cut_into_stages",
+    "forward_backward",
     "from_pretrained",
     "full_state_dict",
     "init",
@@ -74,8 +77,8 @@ __all__ = [
 ]
 # Those that need no torch come first.
 _PACKAGES = (
-    *("plan", "power", "metrics", "comm", "native", "layers", "models", "reshard", "checkpoint"),
-    *("state", "elastic", "launch", "train", "runtime"),
+    *("plan", "power", "metrics", "comm", "native", "layers", "pipeline", "models", "reshard"),
+    *("checkpoint", "state", "elastic", "launch", "train", "runtime"),
 )
 
 

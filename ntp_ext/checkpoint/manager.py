@@ -179,11 +179,11 @@ class CheckpointManager:
                 raise ValueError(f"{checkpoint.path} has {entry.name} from another kind of layer")
             wanted = entry.spec.intervals(*job.slot)
             checkpoint.read(entry.key, wanted, state.tensors.recut(entry, job.slot))
-        # At another layout, ranks that had one random state within a replica still do.
-        replica = content["random"][job.replica % len(content["random"])]
+        # At another layout, ranks that had one random state within a group still do.
+        group = content["random"][job.group % len(content["random"])]
         state.random = {
             name: checkpoint.load(f"random:{name}", Piece(*piece)).clone()
-            for name, piece in replica[job.shard % len(replica)].items()
+            for name, piece in group[job.shard % len(group)].items()
         }
 
     def _left_as_made(self, checkpoint: Checkpoint) -> set[str]:

@@ -99,7 +99,7 @@ class Saving:
         self._store, self._attempt = job.epoch.store, attempt
         self._draft = folder / f".{self.path.name}.{attempt}"
         self._file = f"rank-{job.rank:05d}.safetensors"
-        self._place = [job.replica, job.shard]
+        self._place = [job.group, job.shard]
         entries = state.tensors.entries()
         own = {
             (entry.key, start): piece for entry, start, piece in _own_pieces(state, entries, job)
@@ -158,12 +158,12 @@ class Saving:
         content = receipts[0]["outline"]
         content["random"] = [[{} for _ in range(degree)] for degree in content["tp"]]
         for receipt in receipts:
-            replica, shard = receipt["place"]
+            group, shard = receipt["place"]
             for key, piece in receipt["pieces"]:
                 if key in content["tensors"]:
                     content["tensors"][key]["pieces"].append(piece)
                 else:
-                    content["random"][replica][shard][key.removeprefix("random:")] = piece
+                    content["random"][group][shard][key.removeprefix("random:")] = piece
         (self._draft / MANIFEST).write_text(sealed(content), "utf-8")
         _sync(self._draft / MANIFEST)
         _sync(self._draft)
@@ -185,7 +185,9 @@ def _own_pieces(
     state: TrainingState, entries: list[Entry], job: Job
 ) -> Iterator[tuple[Entry, int, Tensor]]:
     """List what this rank writes: its replica's turns, where it is an element's first holder."""
-    for entry in entries[job.replica :: len(job.layout.degrees)]:
+    for entry in entries[job.replica :: len(job.layout.stages)]:
+        if job.stage_of(entry.spec) != job.stage:
+            continue
         held = [entry.spec.intervals(job.degree, shard) for shard in range(job.shard + 1)]
         offers = (offer for shard, own in enumerate(held) for offer in offers_of(shard, own))
         flat = state.tensors.tensor(entry).view(-1)

@@ -82,12 +82,17 @@ class Remote:
         left = f"worker{'s' * (len(chosen) > 1)} {', '.join(map(str, chosen))} left"
         return f"{left}, and the layout is {status.tp}"
 
-    def join(self, program: Sequence[str], replica: int | None, gpu: int | None) -> int:
+    def join(
+        self, program: Sequence[str], replica: int | None, group: int | None, gpu: int | None
+    ) -> int:
         """Run a new worker, and return its status when it has left or the job has ended."""
         status = self.status()
-        replicas = len(Layout.of(status.launched).degrees)
-        if replica is not None and not 0 <= replica < replicas:
-            raise ValueError(f"--replica must be from 0 to {replicas - 1}, not {replica}")
+        launched = Layout.of(status.launched)
+        if replica is not None and (launched.has_stages or group is not None):
+            raise ValueError("groups change replicas in a job with stages: pass --group alone")
+        flag, group = ("--group", group) if replica is None else ("--replica", replica)
+        if group is not None and not 0 <= group < len(launched.degrees):
+            raise ValueError(f"{flag} must be from 0 to {len(launched.degrees) - 1}, not {group}")
         if gpu is not None and gpu < 0:
             raise ValueError(f"--gpu must be at least 0, not {gpu}")
         worker, address = self._store.new_worker(), Address.of(self._store)
@@ -97,7 +102,7 @@ class Remote:
         narrator = threading.Thread(target=self._narrate, args=(worker, done), daemon=True)
         narrator.start()
         try:
-            spec = WorkerSpec(address, worker, gpu, replica)
+            spec = WorkerSpec(address, worker, gpu, group)
             return supervise_joiner(address.connect(PROBE_SECONDS), spec, program)
         finally:
             done.set()
@@ -122,7 +127,8 @@ class Remote:
             while not done.wait(POLL_SECONDS):
                 status = Status.wait_for(self._store)
                 for each in (each for each in status.workers if each.worker == worker):
-                    place = f"is shard {each.shard} of replica {each.replica}"
+                    stage = f"stage {each.stage} of " * bool(each.layers)
+                    place = f"is shard {each.shard} of {stage}replica {each.replica}"
                     if each.shard is None:
                         place = "waits as a spare"
                     if place != said:

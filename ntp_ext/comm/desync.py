@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,20 +33,15 @@ class DesyncDetector:
     """Compares this rank's counts with the others' on a thread, and only while it stands still.
 
     Args:
-        control, world: All ranks.
-        tp_control, tp: Those of this rank's replica.
+        levels: The job, this rank's replica and any stage of that: each one's ranks, their
+            communicator, and its name.
     """
 
     def __init__(
-        self,
-        member: Member,
-        control: StoreGroup,
-        world: Communicator,
-        tp_control: StoreGroup,
-        tp: Communicator,
+        self, member: Member, levels: Sequence[tuple[StoreGroup, Communicator, str]]
     ) -> None:
         self._member, self._epoch = member, member.epoch
-        self._control, self._world, self._tp_control, self._tp = control, world, tp_control, tp
+        self._levels, self._world = levels, levels[0][1]
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._poll, name="ntp-desync", daemon=True)
 
@@ -67,8 +63,11 @@ class DesyncDetector:
                 before, tallies = tallies, self._tallies()
                 if tallies != before:
                     continue
-                problem = self._compare(log.store, self._control, tallies[:2])
-                if problem := problem or self._compare(log.store, self._tp_control, tallies):
+                problems = (
+                    self._compare(log.store, control, tallies[: 2 * depth])
+                    for depth, (control, _, _) in enumerate(self._levels, 1)
+                )
+                if problem := next(filter(None, problems), None):
                     log.refresh()
                     # After an abort, garbage from a GPU can send ranks different ways.
                     if log.interrupted_before <= epoch.number:
@@ -76,14 +75,13 @@ class DesyncDetector:
                     return
 
     def _tallies(self) -> list[Tally]:
-        """Count this rank's calls: two kinds that all ranks make, and two that its replica does."""
-        step = self._member.step_in_flight and f"step {self._member.step_in_flight}"
-        return [
-            Tally(self._control.attended, self._control.purpose),
-            Tally(self._world.begun, step or "a gradient sync or another collective of the job"),
-            Tally(self._tp_control.attended, self._tp_control.purpose),
-            Tally(self._tp.begun, step or "a forward pass or another collective of its replica"),
-        ]
+        """Count this rank's meetings and collectives at each level."""
+        step, tallies = self._member.step_in_flight and f"step {self._member.step_in_flight}", []
+        for control, group, name in self._levels:
+            usual = "a gradient sync" if group is self._world else "a forward pass"
+            tallies.append(Tally(control.attended, control.purpose))
+            tallies.append(Tally(group.begun, step or f"{usual} or another collective of {name}"))
+        return tallies
 
     def _compare(self, store: JobStore, group: StoreGroup, tallies: list[Tally]) -> str | None:
         """Compare with the furthest that any rank of `group` is known to have got."""

@@ -18,7 +18,9 @@ from ntp_ext.comm.transfers import download
 from ntp_ext.control import StoreGroup
 from ntp_ext.errors import CommunicationError
 from ntp_ext.native import load_kernels
-from ntp_ext.plan import Layout, Place, Slot, split_batch
+from ntp_ext.plan import Layout, Place, Slot, TensorSpec, split_batch
+from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.stages import Chain
 
 T = TypeVar("T")
 
@@ -45,10 +47,12 @@ class PassState:
             position. A compiler can leave a tensor's size open, but not a number's.
         seeded: During a micro-batch with dropout, the step's seed and the place in the global
             batch where the micro-batch begins.
+        visit: During a forward pass of a replica with stages, which layers are to run.
     """
 
     sequence: torch.Tensor | None = None
     seeded: tuple[int, int] | None = None
+    visit: Any = None
 
 
 class Job:
@@ -59,17 +63,22 @@ class Job:
 
     Attributes:
         worker: This process's number for good: its rank at launch, or else its turn in joining.
-        layout: The degree of every replica.
+        layout: The degree of every stage of every replica.
         launched: The layout at launch.
         rank: This process, among all.
         replica: Its replica.
-        shard: Its place in that replica.
-        degree: The ranks in that replica.
+        stage, stages: Its stage in that replica, and how many that has.
+        group: The ranks of its stage, as an index into `layout.degrees`.
+        shard: Its place in that group.
+        degree: The ranks in that group.
+        interleave: The chunks of layers in each stage.
+        chain, cuts: With stages, the model once it is cut, and each group's layers.
         device: Where its tensors live.
-        tp: The communicator of its replica.
+        tp: The communicator of its group.
+        pipeline: That of its replica, with all stages.
         world: The communicator of all ranks.
-        control, tp_control: All ranks, and those of its replica, for meeting in the store. A
-            spare has no `tp_control`.
+        control, replica_control: All ranks, and those of its replica, for meeting in the store. A
+            spare has no `replica_control`.
         handle: Stands for it in torch's operators, which take only numbers and tensors.
         modules: Its sharded modules in the order of their making, each told of a new slot.
     """
@@ -77,8 +86,12 @@ class Job:
     _handles: ClassVar[count[int]] = count()
     _by_handle: ClassVar[WeakValueDictionary[int, Job]] = WeakValueDictionary()
 
-    def __init__(self, member: Member, layout: Layout, backend: Backend) -> None:
+    def __init__(
+        self, member: Member, layout: Layout, backend: Backend, interleave: int = 1
+    ) -> None:
         self.member = member
+        self.interleave = interleave
+        self.chain: Chain | None = None
         self.worker = member.worker
         self.launched = layout
         self.backend = backend
@@ -93,21 +106,24 @@ class Job:
         load_kernels(self.device)
         self.tp: Communicator
         self.world: Communicator
-        self.tp_control: StoreGroup | None = None
+        self.pipeline: Communicator
+        self.cuts: Sequence[Chunks | None]
+        self.replica_control: StoreGroup | None = None
         if member.joiner:
             # It builds its model as a shard of some full replica, and gets the real one later.
-            waiting = Layout((*layout.degrees, max(layout.degrees)))
-            self._place(member.control, waiting, waiting.world_size - 1)
+            waiting = Layout((*layout.degrees, max(layout.degrees)), (*layout.stages, 1))
+            self._place(member.control, waiting, waiting.world_size - 1, ())
         else:
             self.take_place(member.control, layout)
-            member.move_to(Place(self.replica, self.slot))
+            member.move_to(Place(self.group, self.slot, self.replica))
 
     @classmethod
     def of(cls, handle: int) -> Job:
         return cls._by_handle[handle]
 
     def __repr__(self) -> str:
-        return f"Job(tp={self.layout}, replica={self.replica}, shard={self.shard}, {self.device})"
+        place = f"replica={self.replica}" + f", stage={self.stage}" * (self.stages > 1)
+        return f"Job(tp={self.layout}, {place}, shard={self.shard}, {self.device})"
 
     def __deepcopy__(self, _: object) -> Self:
         """Return the job itself, as copies of a model belong to the same one."""
@@ -115,21 +131,60 @@ class Job:
 
     @property
     def slot(self) -> Slot:
-        return Slot(self.degree, self.shard)
+        return Slot(self.degree, self.shard, self.cuts[self.group])
+
+    @property
+    def is_last_stage(self) -> bool:
+        """Tell whether this rank computes the loss."""
+        return self.stage == self.stages - 1
 
     def share(self, samples: int) -> slice:
-        """Give this replica's part of a global batch, by its degree. It may be empty."""
-        mine = split_batch(samples, self.layout.degrees)[self.replica]
+        """Give this replica's part of a global batch, by its ranks. It may be empty."""
+        mine = split_batch(samples, list(map(sum, self.layout.replicas)))[self.replica]
         return slice(mine.start, mine.stop)
 
-    def take_place(self, control: StoreGroup, layout: Layout) -> None:
+    def stage_ranks(self, stage: int) -> range:
+        """Give the ranks of a stage of this replica, as `pipeline` numbers them."""
+        degrees = self.layout.replicas[self.replica]
+        return range(sum(degrees[:stage]), sum(degrees[: stage + 1]))
+
+    def stage_of(self, spec: TensorSpec) -> int:
+        """Give the first stage of this replica that holds a tensor."""
+        groups = self.layout.groups(self.replica)
+        return next(stage for stage, group in enumerate(groups) if spec.is_in(self.cuts[group]))
+
+    def cut(self, chain: Chain) -> None:
+        """Give every group its layers. The job's first model decides, and later ones follow."""
+        if self.chain and self.chain.layers != chain.layers:
+            raise ValueError(
+                f"the job's stages are those of a model of {self.chain.layers} layers, and this "
+                f"one has {chain.layers}: pass stages=False to keep it whole on every stage"
+            )
+        if self.chain:
+            return
+        if self.member.is_active:
+            self.cuts = [chunks for row in self.layout.replicas for chunks in chain.cut(row) or ()]
+            self.member.move_to(self.member.place._replace(slot=self.slot))
+        else:
+            self.cuts = [()] * len(self.layout.degrees)
+        self.chain = chain
+
+    def take_place(
+        self, control: StoreGroup, layout: Layout, cuts: Sequence[Chunks | None] = ()
+    ) -> None:
         """Become a rank of `layout` in the current epoch, and connect to the others."""
-        self._place(control, layout, control.rank)
+        self._place(control, layout, control.rank, cuts)
+        group, replica = layout.ranks(self.group), layout.replica_ranks(self.replica)
         self.world = self.connect(range(layout.world_size))
-        self.tp = self.connect(layout.ranks(self.replica))
-        self.tp_control = control.part(layout.ranks(self.replica))
+        self.pipeline = self.tp = self.connect(group)
+        group_control, self.replica_control = control.part(group), control.part(replica)
+        if self.stages > 1:
+            self.pipeline = self.epoch.connect(self.replica_control, self.backend)
         if layout.world_size > 1:
-            DesyncDetector(self.member, control, self.world, self.tp_control, self.tp).start()
+            levels = [(control, self.world, "the job")]
+            levels.append((self.replica_control, self.pipeline, "its replica"))
+            levels += [(group_control, self.tp, "its stage")] * (self.stages > 1)
+            DesyncDetector(self.member, levels).start()
 
     def connect(self, ranks: Sequence[int]) -> Communicator:
         """Split the job into new groups. Every rank calls this, with the ranks of its own."""
@@ -212,16 +267,17 @@ class Job:
             self.closed = True
             self.member.fail(error)
 
-    def _place(self, control: StoreGroup, layout: Layout, rank: int) -> None:
+    def _place(
+        self, control: StoreGroup, layout: Layout, rank: int, cuts: Sequence[Chunks | None]
+    ) -> None:
         self.control, self.epoch = control, self.member.epoch
-        self.layout = layout
+        self.layout, self.cuts = layout, cuts or [None] * len(layout.degrees)
         self.rank = rank
-        self.replica, self.shard = layout.locate(rank)
-        self.degree = layout.degrees[self.replica]
-        self.world, self.tp = (
-            Unconnected(rank, layout.world_size),
-            Unconnected(self.shard, self.degree),
-        )
+        self.group, self.shard = layout.locate(rank)
+        self.replica, self.stage = layout.position(self.group)
+        self.degree, self.stages = layout.degrees[self.group], layout.stages[self.replica]
+        self.world = Unconnected(rank, layout.world_size)
+        self.pipeline = self.tp = Unconnected(self.shard, self.degree)
         self.is_alone = self.degree == 1  # so that compiled code need not depend on the degree
         for module in list(self.modules):
             module.reshard()

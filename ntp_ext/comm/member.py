@@ -37,7 +37,7 @@ class Member:
     """Follows the job's log on a thread, and interrupts the current epoch when the log says so.
 
     Args:
-        replica_id: The replica that a joining worker is meant for, if any.
+        group_id: The group that a joining worker is meant for, if any.
         tripwire: That of the pulse, if a supervisor started this worker.
 
     Attributes:
@@ -54,7 +54,7 @@ class Member:
         worker: int,
         local_rank: int,
         timeout: float,
-        replica_id: int | None = None,
+        group_id: int | None = None,
         tripwire: Tripwire | None = None,
     ) -> None:
         store.set_timeout(timeout)
@@ -63,7 +63,7 @@ class Member:
         self.local_rank = local_rank
         self.timeout = timeout
         self.log = MembershipLog(store)
-        self.place = Place(replica_id)
+        self.place = Place(group_id)
         self.role = Role.SPARE if self.joiner else Role.PROVEN
         self.is_supervised = tripwire is not None
         self.answers_requests = False

@@ -78,7 +78,11 @@ def sequence_parts(job: Job, length: int | None = None) -> list[int]:
     if length is None:
         assert job.current_pass.sequence is not None
         length = job.current_pass.sequence.shape[0]
-    return [(length + job.degree - 1 - shard) // job.degree for shard in range(job.degree)]
+    return even_parts(length, job.degree)
+
+
+def even_parts(length: int, degree: int) -> list[int]:
+    return [(length + degree - 1 - shard) // degree for shard in range(degree)]
 
 
 def _along(dim: int, operation: Any, tensor: Tensor, *arguments: object) -> Tensor:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ntp_ext.control.status import Worker
-from ntp_ext.plan import Layout, Place, Policy, Slot, choose_placement
+from ntp_ext.plan import Place, Slot
 from ntp_ext.plan.migration import Holding, Party
-from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.plan.place import chunks_from_json
+from ntp_ext.plan.placement import Candidate, Placement, Stage
 
 # ready: in a step that has not committed here. between: anywhere else in the program.
 Situation = Literal["ready", "between", "closing"]
@@ -40,9 +41,10 @@ class Report(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Report:
-        (worker, host, (replica_id, slot), *more), runs, *rest = fields
-        candidate = Candidate(worker, host, Place(replica_id, slot and Slot(*slot)), *more)
-        holding = Holding(tuple((first, slot and Slot(*slot)) for first, slot in runs))
+        (worker, host, (group_id, slot, replica_id), *more), runs, *rest = fields
+        place = Place(group_id, Slot.from_json(slot), replica_id)
+        candidate = Candidate(worker, host, place, *more)
+        holding = Holding(tuple((first, Slot.from_json(slot)) for first, slot in runs))
         return cls(candidate, holding, *rest)
 
     @property
@@ -73,7 +75,14 @@ class Decision(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Decision:
-        return cls(Placement(*map(dict, fields[0])), *fields[1:])
+        rows, dropped, idle = fields[0]
+        replicas = {
+            replica_id: [
+                Stage(id, workers, chunks_from_json(chunks)) for id, workers, chunks in row
+            ]
+            for replica_id, row in rows
+        }
+        return cls(Placement(replicas, dict(dropped), dict(idle)), *fields[1:])
 
 
 class Quorum:
@@ -101,12 +110,12 @@ class Quorum:
         self.closing = [report.worker for report in self.ahead if report.situation == "closing"]
 
     def decide(
-        self, launched: Layout, policy: Policy, need: Callable[[int], int], stopping: bool
+        self, choose: Callable[[Sequence[Candidate]], Placement], stopping: bool
     ) -> Decision:
         """Place the workers. Only at a boundary can a spare come in or a worker leave."""
 
         def place(reports: Sequence[Report]) -> Placement:
-            return choose_placement([each.candidate for each in reports], launched, policy, need)
+            return choose([each.candidate for each in reports])
 
         everyone = list(self.reports.values())
         if stopping or not self.at_boundary:
@@ -129,24 +138,27 @@ class Quorum:
         return Decision(place(everyone), [], notes, max(report.leaving or 0 for report in leavers))
 
     def places(self, placement: Placement) -> dict[int, Place]:
-        """Give every worker's place in the new epoch. A spare keeps its replica."""
-        spares = {w: Place(each.place.replica_id) for w, each in self.candidates.items()}
+        """Give every worker's place in the new epoch. A spare keeps its group."""
+        spares = {w: Place(each.place.group_id) for w, each in self.candidates.items()}
         return spares | placement.places
 
     def parties(self, placement: Placement) -> dict[int, Party]:
         return {
-            worker: Party(place.replica_id, self.reports[worker].holding, place.slot)
+            worker: Party(place.group_id, self.reports[worker].holding, place.slot)
             for worker, place in self.places(placement).items()
         }
 
-    def workers(self, decision: Decision) -> list[Worker]:
+    def workers(self, decision: Decision, has_stages: bool) -> list[Worker]:
         """List the workers that stay, for the job's status."""
-        return [
-            Worker(
-                *(worker, report.candidate.host, report.pid, report.local_rank),
-                *(place.replica_id, place.slot.shard if place.slot else None),
-            )
-            for worker, place in self.places(decision.placement).items()
-            if worker not in decision.leavers
-            for report in [self.reports[worker]]
-        ]
+        rows, workers = decision.placement.replicas.values(), []
+        stages = {stage.group_id: index for row in rows for index, stage in enumerate(row)}
+        for worker, (group, slot, replica) in self.places(decision.placement).items():
+            report = self.reports[worker]
+            process = worker, report.candidate.host, report.pid, report.local_rank
+            if slot and group is not None:
+                workers.append(
+                    Worker(*process, replica, slot.shard, group, stages[group], slot.chunks)
+                )
+            elif worker not in decision.leavers:
+                workers.append(Worker(*process, None if has_stages else group, None, group))
+        return workers

@@ -9,7 +9,10 @@ from ntp_ext.control.store import JobStore
 
 
 class Worker(NamedTuple):
-    """Says where a worker runs. `replica` is the index at launch, and a spare has no `shard`."""
+    """Says where a worker runs. `replica` and `group` are indices at launch.
+
+    A spare has no `shard` or `stage`, and with stages no `replica`.
+    """
 
     worker: int
     host: str
@@ -17,6 +20,9 @@ class Worker(NamedTuple):
     local_rank: int
     replica: int | None
     shard: int | None
+    group: int | None = None
+    stage: int | None = None
+    layers: Sequence[Sequence[int]] | None = None
 
 
 class Status(NamedTuple):

@@ -124,7 +124,7 @@ class Elastic:
             self._recorder = metrics and Recorder(metrics, job.worker)
         pace = checkpoints and (checkpoints.every, checkpoints.keep)
         shared = {**vars(own), **(settings or {}), "checkpoints' every and keep": pace}
-        shared["the names in state"] = list(state or {})
+        shared |= {"the names in state": list(state or {}), "interleave": job.interleave}
         job.control.agree("Elastic", settings_of(optimizer, model) | shared)
 
         self._checkpoints = (

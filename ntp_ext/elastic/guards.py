@@ -28,6 +28,7 @@ class Guards:
         self._said: set[str] = set()
         self._schedule_at: int | None = None
         self._versions: dict[str, list[int]] = {}
+        self._buffers: dict[str, tuple[int, int]] = {}
 
     def note_save(self) -> None:
         self._saved = self._state.objects.at_top
@@ -65,6 +66,7 @@ class Guards:
                 raise RuntimeError(f"state[{name!r}] {problem}")
             self._warn(f"a sharded model {problem}")
         self._steps += 1
+        self._buffers = state.buffer_versions() if job.launched.has_stages else {}
 
     def remember(self) -> None:
         """Note how a step or a recovery has left the state."""
@@ -74,14 +76,16 @@ class Guards:
     def after_step(self) -> None:
         """Compare the ranks' copies if that is due. All ranks call this."""
         state, every = self._state, self._check_every
-        if state.steps == 1 or (every and state.steps % every == 0):
+        for buffer, version in state.buffer_versions().items() if self._buffers else ():
+            if version != self._buffers[buffer]:
+                raise Refusal(
+                    f"training changes the buffer {buffer}, which other stages would miss"
+                )
+        is_due = every and state.steps % every == 0
+        if is_due or state.steps == 1:
             self.compare_objects()
         # Copies of a weight get the same bits from every sync, so any difference is a fault.
-        if (
-            every
-            and state.steps % every == 0
-            and (name := differing_copy(state.tensors.shards, self._job))
-        ):
+        if is_due and (name := differing_copy(state.tensors.shards, self._job)):
             raise JobFailure(
                 f"the copies of {name} have drifted apart by step {state.steps}. A GPU may be "
                 "corrupting data, or the program changes weights on some ranks only"

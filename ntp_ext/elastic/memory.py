@@ -54,14 +54,15 @@ class MemoryGauge:
             self._tensors.reserve(self._foreseen_slots())
 
     def _foreseen_slots(self) -> list[Slot]:
-        """List this rank's slot, and those that it would take if its replica lost a rank."""
+        """List this rank's slot, and those that it would take if its group lost a rank."""
         job, room = self._job, self.room()
-        smaller, launched = job.degree - 1, job.launched.degrees
-        could_go_on = len(launched) > 1 and smaller >= self._policy.least_degree(max(launched))
-        if not could_go_on or (room is not None and self._tensors.bytes_at(smaller) > room):
+        smaller, chunks = job.degree - 1, job.slot.chunks
+        least = self._policy.least_degree(max(job.launched.degrees))
+        could_go_on = len(job.launched.stages) > 1 and smaller >= least
+        if not could_go_on or (room is not None and self._tensors.bytes_at(smaller, chunks) > room):
             return [job.slot]
         shards = {job.shard - 1, job.shard} & set(range(smaller))
-        return [job.slot, *(Slot(smaller, shard) for shard in shards)]
+        return [job.slot, *(Slot(smaller, shard, chunks) for shard in shards)]
 
     def _measure(self) -> None:
         tensors, device, slot = self._tensors, self._job.device, self._job.member.place.slot
@@ -69,5 +70,5 @@ class MemoryGauge:
         self._outside = max(self._outside, total - free - torch.cuda.memory_reserved(device))
         if slot and tensors.holding == Holding.of(slot):
             # A smaller replica takes fewer samples, so a rank's activations stay about the same.
-            held = tensors.bytes_at(slot.degree) + tensors.headroom_bytes
+            held = tensors.bytes_at(slot.degree, slot.chunks) + tensors.headroom_bytes
             self._activations = max(torch.cuda.max_memory_allocated(device) - held, 0)

@@ -16,9 +16,11 @@ from ntp_ext.data.batch import Batch, Window, map_tensors, size_of
 from ntp_ext.elastic.attempt import Attempt
 from ntp_ext.elastic.power import PowerManager
 from ntp_ext.elastic.settings import Settings
-from ntp_ext.elastic.timing import Laps, compute_times
-from ntp_ext.layers import ParallelExperts, VocabParallelEmbedding
+from ntp_ext.elastic.timing import Laps, compute_times, pipeline_time
+from ntp_ext.layers import ParallelExperts
+from ntp_ext.layers.sharded import spec_of
 from ntp_ext.metrics import ReplicaResult
+from ntp_ext.pipeline.cutting import usage_of
 from ntp_ext.plan import TensorSpec, split_batch
 from ntp_ext.plan.balance import WINDOWS, Balancer
 from ntp_ext.plan.batch import busiest_work
@@ -26,8 +28,9 @@ from ntp_ext.plan.placement import Candidate, Placement
 from ntp_ext.plan.profile import EXPONENT
 from ntp_ext.reshard.commit import Sums, Terms
 
-# Each has a number for every replica, which the commit sums over that replica's ranks.
-READINGS = *Laps._fields, "metered", "watts", "joules", "extra_power", "is_enough"
+# Each has a number for every group, which the commit sums over that group's ranks.
+READINGS = *Laps._fields, "passes", "metered", "watts", "joules", "extra_power", "is_enough"
+PASSES_PER_STAGE = 4  # by default, which keeps a pipeline's bubble under a fifth of its step
 
 
 class Pacer:
@@ -40,7 +43,8 @@ class Pacer:
         self._balance, self._speeds = settings.balance, settings.speeds
         self._matrices = matrices_of(model)
         self._has_experts = any(isinstance(each, ParallelExperts) for each in model.modules())
-        self._groups: list[str] = []  # a name for each replica's set of workers
+        self._names: list[str] = []  # for each replica's set of workers
+        self._lags: list[float] = []  # each group's time for a sample over a full replica's
         self._energy: int | None = None
         self._syncs: deque[float] = deque(maxlen=WINDOWS[0])  # over the slowest's compute time
         self._has_advised = False
@@ -48,22 +52,25 @@ class Pacer:
     def plan(self, placement: Placement, workers: Mapping[int, Candidate]) -> None:
         """Plan a new layout's shares. A replica that is as it was keeps its measured speed."""
         job, ids = self._job, list(placement.replicas)
-        degrees, launched = job.layout.degrees, job.launched.degrees
-        work = {d: busiest_work(self._matrices, d) or 1 / d for d in {*degrees, max(launched)}}
-        lags = [work[degree] / work[max(launched)] for degree in degrees]
+        layout, launched = job.layout, job.launched
+        work, fastest = self._work()
+        self._lags = [each / fastest for each in work]
+        lags = [max(each) for each in self._by_replica(self._lags)]
         planned = [1 / lag for lag in lags]
         if speeds := self._speeds:
-            planned = [speeds[i] * d / launched[i] for i, d in zip(ids, degrees, strict=True)]
-        known = job.control.broadcast(dict(zip(self._groups, self.balancer.speeds, strict=True)))
-        self._groups = [str(hash(tuple(each))) for each in placement.replicas.values()]
-        self.balancer = Balancer(self._balance, planned, lags, ids, len(launched))
-        self.balancer.speeds = list(map(known.get, self._groups, planned))
+            ranks = zip(ids, map(sum, layout.replicas), strict=True)
+            planned = [speeds[i] * now / sum(launched.replicas[i]) for i, now in ranks]
+        known = job.control.broadcast(dict(zip(self._names, self.balancer.speeds, strict=True)))
+        rows = placement.replicas.values()
+        self._names = [str(hash(tuple(tuple(stage.workers) for stage in row))) for row in rows]
+        self.balancer = Balancer(self._balance, planned, lags, ids, len(launched.stages))
+        self.balancer.speeds = list(map(known.get, self._names, planned))
         self._has_advised = False
-        self.power.plan(placement, workers, lags)
+        self.power.plan(placement, workers, self._lags)
 
     def shares(self, window: Window | None) -> tuple[int, ...]:
         if not window:
-            return (0,) * len(self._groups)
+            return (0,) * len(self._names)
         return tuple(self.balancer.shares(window.size, window.available))
 
     def split(
@@ -88,17 +95,18 @@ class Pacer:
     def terms(self, attempt: Attempt) -> Terms:
         """Give this rank's readings, for the commit to sum."""
         job, own = self._job, attempt.stopwatch.laps()._asdict()
+        own["passes"] = attempt.chunk_passes
         if (monitor := job.member.site.monitor) and monitor.limit:
             before, now = self._energy, monitor.energy
             used = math.nan if now is None else max(now - (before or now), 0)
             own |= {"metered": 1, "watts": monitor.limit / 1000, "joules": used / 1000}
             self._energy = now
-        terms = {name: [0.0] * len(self._groups) for name in READINGS}
+        terms = {name: [0.0] * len(self._lags) for name in READINGS}
         for name, value in own.items():
-            terms[name][job.replica] = value
-        for replica, ranks, boost in self.power.boosts():
-            terms["extra_power"][replica] = ranks * (boost.factor - 1)
-            terms["is_enough"][replica] = ranks * boost.is_enough
+            terms[name][job.group] = value
+        for group, ranks, boost in self.power.boosts():
+            terms["extra_power"][group] = ranks * (boost.factor - 1)
+            terms["is_enough"][group] = ranks * boost.is_enough
         ranks_with_experts = range(job.layout.world_size * self._has_experts)
         return terms | {"load": [attempt.expert_load * (r == job.rank) for r in ranks_with_experts]}
 
@@ -106,38 +114,76 @@ class Pacer:
         """Take in a committed step's readings, and say where each replica's time went."""
         job, balancer, shares = self._job, self.balancer, attempt.work.shares
         samples = attempt.work.window.size if attempt.work.window else 0
-        means = [
-            {name: sums[name][replica] / degree for name in READINGS}
-            for replica, degree in enumerate(job.layout.degrees)
-        ]
-        laps = [Laps(*(mean[name] for name in Laps._fields)) for mean in means]
-        compute = compute_times(laps, job.device.type == "cuda")
+        means = {
+            name: [
+                total / ranks for total, ranks in zip(sums[name], job.layout.degrees, strict=True)
+            ]
+            for name in READINGS
+        }
+        laps = list(map(Laps, *(means[name] for name in Laps._fields)))
+        busy = self._by_replica(compute_times(laps, job.device.type == "cuda"))
+        compute = list(map(pipeline_time, busy, map(max, self._by_replica(means["passes"]))))
         slowest = max(compute)
         sync = max(attempt.stopwatch.seconds - slowest, 0)
-        self.power.observe(balancer.lags(shares, compute))
+        # Power goes to the stages that hold their replica up.
+        lags = zip(balancer.lags(shares, compute), busy, strict=True)
+        self.power.observe(
+            [lag * each / max(row) if lag and each else None for lag, row in lags for each in row]
+        )
         balancer.observe(samples, shares, compute)
-        for replica, mean in enumerate(means):
-            speed_up = (1 + mean["extra_power"]) ** EXPONENT
-            balancer.note_boost(replica, speed_up, is_enough=mean["is_enough"] == 1)
+        for replica in range(len(shares)):
+            self._note_boost(replica, means)
         self._syncs.append(sync / slowest if slowest else 0)
         if job.rank == 0 and balancer.measured and not self._has_advised:
             self._advise(samples, min(self._syncs))  # noise only ever adds to a sync
-        loads = sums["load"] if any(sums["load"]) else ()
         return tuple(
-            ReplicaResult(
-                *(shares[replica], compute[replica], sync, slowest - compute[replica]),
-                power_limit=mean["watts"] if mean["metered"] == 1 else None,
-                energy=joules if mean["metered"] == 1 and joules >= 0 else None,
-                expert_load=tuple(int(loads[rank]) for rank in job.layout.ranks(replica) if loads),
-            )
-            for replica, (mean, joules) in enumerate(zip(means, sums["joules"], strict=True))
+            ReplicaResult(share, seconds, sync, slowest - seconds, *self._meters(replica, sums))
+            for replica, (share, seconds) in enumerate(zip(shares, compute, strict=True))
         )
+
+    def _work(self) -> tuple[list[float], float]:
+        """Count the work for a token of each group, and of a full replica's slowest."""
+        job, degrees = self._job, self._job.layout.degrees
+        if not (chain := job.chain):
+            full = max(job.launched.degrees)
+            by_degree = {d: busiest_work(self._matrices, d) or 1 / d for d in {*degrees, full}}
+            return [by_degree[degree] for degree in degrees], by_degree[full]
+        work = [
+            chain.work(d, chunks or ()) or 1 for d, chunks in zip(degrees, job.cuts, strict=True)
+        ]
+        rows = [[*map(chain.work, row, chain.cut(row) or ())] for row in set(job.launched.replicas)]
+        return work, min(map(max, [*rows, *self._by_replica(work)]))
+
+    def _by_replica(self, values: Sequence[float]) -> list[Sequence[float]]:
+        groups = map(self._job.layout.groups, range(len(self._job.layout.stages)))
+        return [values[each.start : each.stop] for each in groups]
+
+    def _note_boost(self, replica: int, means: Mapping[str, Sequence[float]]) -> None:
+        groups, lags = self._job.layout.groups(replica), self._lags
+        boosted = max(lags[g] / (1 + means["extra_power"][g]) ** EXPONENT for g in groups)
+        is_enough = all(means["is_enough"][g] == 1 for g in groups if lags[g] > 1)
+        self.balancer.note_boost(replica, max(lags[g] for g in groups) / boosted, is_enough)
+
+    def _meters(
+        self, replica: int, sums: Sums
+    ) -> tuple[float | None, float | None, tuple[int, ...]]:
+        """Give a replica's mean power limit, its energy, and its ranks' loads."""
+        groups, ranks = self._job.layout.groups(replica), self._job.layout.replica_ranks(replica)
+        metered, watts, joules = (
+            sum(sums[name][g] for g in groups) for name in ("metered", "watts", "joules")
+        )
+        loads = tuple(int(sums["load"][rank]) for rank in ranks) if any(sums["load"]) else ()
+        if metered < len(ranks):
+            return None, None, loads
+        return watts / len(ranks), joules if joules >= 0 else None, loads
 
     def _usual_size(self, share: int, samples: int) -> int:
         """Split a share that has grown since the launch, so that activations still fit."""
         job, replica_id = self._job, self._job.member.place.replica_id or 0
-        at_launch = len(split_batch(samples, self._speeds or job.launched.degrees)[replica_id])
-        most = max(math.ceil(at_launch * job.degree / job.launched.degrees[replica_id]), 1)
+        ranks, stages = list(map(sum, job.launched.replicas)), job.launched.stages[replica_id]
+        at_launch = len(split_batch(samples, self._speeds or ranks)[replica_id])
+        passes = 1 if stages == 1 else PASSES_PER_STAGE * stages
+        most = max(math.ceil(at_launch * job.pipeline.size / ranks[replica_id]) // passes, 1)
         return math.ceil(share / math.ceil(share / most))
 
     def _advise(self, samples: int, sync: float) -> None:
@@ -146,11 +192,9 @@ class Pacer:
         balance, dropped, gain = found
         changes = [f"balance={balance}"] * (balance != self._balance)
         if dropped is not None:
-            replica_id, degree = (
-                self.balancer.replica_ids[dropped],
-                self._job.layout.degrees[dropped],
-            )
-            is_degraded = degree < max(self._job.launched.degrees)
+            replica_id, launched = self.balancer.replica_ids[dropped], self._job.launched
+            degree = min(self._job.layout.replicas[dropped])
+            is_degraded = degree < max(launched.degrees) and not launched.has_stages
             means = f"min_tp={degree + 1}, or a drain" if is_degraded else "a drain"
             changes.append(f"dropping replica {replica_id} ({means})")
         self._has_advised = True
@@ -164,12 +208,8 @@ class Pacer:
 def matrices_of(model: nn.Module) -> list[tuple[TensorSpec, float]]:
     """List the weights that tokens are multiplied by, as often as they are."""
     return [
-        (
-            getattr(module, "tensor_specs", {}).get(name) or TensorSpec(tuple(parameter.shape)),
-            module.usage if isinstance(module, ParallelExperts) else 1,
-        )
+        (spec, usage)
         for module in model.modules()
-        if not isinstance(module, nn.Embedding | VocabParallelEmbedding)
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dim() > 1
+        for name, _ in module.named_parameters(recurse=False)
+        if (usage := usage_of(module, spec := spec_of(module, name)))
     ]

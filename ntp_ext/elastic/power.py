@@ -20,7 +20,7 @@ class PowerManager:
         self._site = member.site
         self._boost = boost
         self._controller: PowerController | None = None
-        self._replicas: list[int] = []  # those in this domain, by their index in the layout
+        self._groups: list[int] = []  # those in this domain, by their index in the layout
         self._ranks_here: list[int] = []  # of each
         self._ours = set(self._site.left_out)
         member.on_leaving("power", self.stop)
@@ -48,28 +48,26 @@ class PowerManager:
                 ledger=self._store.power_claims(site.domain or min(local)),
                 is_news=self._is_news,
             )
-        replicas = [
+        groups = [
             [
                 each.gpu
-                for each in map(workers.__getitem__, replica)
+                for each in map(workers.__getitem__, group)
                 if each.gpu and (each.gpu in local or (site.domain and each.domain == site.domain))
             ]
-            for replica in placement.replicas.values()
+            for group in placement.groups.values()
         ]
-        self._replicas = [index for index, gpus in enumerate(replicas) if gpus]
-        self._ranks_here = [sum(gpu in local for gpu in replicas[i]) for i in self._replicas]
-        self._controller.assign(
-            [replicas[i] for i in self._replicas], [lags[i] for i in self._replicas]
-        )
+        self._groups = [index for index, gpus in enumerate(groups) if gpus]
+        self._ranks_here = [sum(gpu in local for gpu in groups[i]) for i in self._groups]
+        self._controller.assign([groups[i] for i in self._groups], [lags[i] for i in self._groups])
 
     def observe(self, lags: Sequence[float | None]) -> None:
         if self._controller:
-            self._controller.observe([lags[replica] for replica in self._replicas])
+            self._controller.observe([lags[group] for group in self._groups])
 
     def boosts(self) -> list[tuple[int, int, Boost]]:
-        """List each replica here: its index, its ranks on this host, and their boost."""
+        """List each group here: its index, its ranks on this host, and their boost."""
         boosts = self._controller.boosts if self._controller else []
-        return list(zip(self._replicas, self._ranks_here, boosts, strict=False))
+        return list(zip(self._groups, self._ranks_here, boosts, strict=False))
 
     def stop(self) -> None:
         if controller := self._controller:

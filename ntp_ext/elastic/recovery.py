@@ -24,7 +24,7 @@ from ntp_ext.elastic.transaction import Asked, OutOfStep, Phase, Transaction
 from ntp_ext.errors import CommunicationError, JobFailure, Refusal, RolledBack
 from ntp_ext.metrics import Change, StepResult
 from ntp_ext.native.nccl import sticky_error
-from ntp_ext.plan import plan_migration
+from ntp_ext.plan import choose_placement, plan_migration
 from ntp_ext.plan.migration import Migration
 from ntp_ext.plan.placement import Candidate, Placement
 from ntp_ext.reshard.scheduler import BUCKET_BYTES
@@ -75,7 +75,7 @@ class Recovery:
         self._backlog = Backlog(job.member.log, job.member.epoch.number)
         self._memory = MemoryGauge(state.tensors, job, settings.policy)
         self._has_newcomers = False  # whose first step is yet to commit
-        self._dropped: dict[int, str] = {}  # the replicas that the user knows to be dropped
+        self._notes: list[str] = []  # what the user knows not to train
         self._losses: list[str] = []  # what the state lacked, until the user is told
 
     @property
@@ -87,9 +87,8 @@ class Recovery:
         """Begin to train at the current layout, from a checkpoint if there is one."""
         job, checkpoints = self._job, self._checkpoints
         reports = job.control.gather("Elastic", self._report("ready").to_json())
-        quorum, placement = Quorum(list(map(Report.from_json, reports))), Placement({}, {})
-        for worker, candidate in quorum.candidates.items():
-            placement.replicas.setdefault(candidate.place.replica_id or 0, []).append(worker)
+        quorum = Quorum(list(map(Report.from_json, reports)))
+        placement = Placement.of({w: each.place for w, each in quorum.candidates.items()})
         checkpoint = checkpoints.resume() if checkpoints else None
         self._transaction.plan(placement, quorum.candidates)
         self._state.tensors.reserve([])
@@ -179,7 +178,8 @@ class Recovery:
             return None
 
         # 4. The new layout connects, and goes back to a checkpoint if the state was lost.
-        job.take_place(member.group_of(placement.workers, "active"), placement.layout)
+        active = member.group_of(placement.workers, "active")
+        job.take_place(active, placement.layout, placement.cuts)
         checkpoint = None if migration else self._roll_back()
         self._transaction.plan(placement, quorum.candidates)
         if self._checkpoints and (quorum.at_boundary or not self._state.objects):
@@ -227,12 +227,13 @@ class Recovery:
     def _decide(self, quorum: Quorum, everyone: StoreGroup) -> Decision:
         own = None
         if self._member.worker == quorum.leader:
-            launched, stopping = self._job.launched, bool(self._member.log.stop)
-            decision = quorum.decide(
-                launched, self._settings.policy, self._state.tensors.bytes_at, stopping
-            )
-            own = decision.to_json()
+            own = quorum.decide(self._place, stopping=bool(self._member.log.stop)).to_json()
         return Decision.from_json(everyone.broadcast(own, [*quorum.reports].index(quorum.leader)))
+
+    def _place(self, candidates: Sequence[Candidate]) -> Placement:
+        job, tensors, policy = self._job, self._state.tensors, self._settings.policy
+        chain = job.chain and job.chain.with_state(tensors.widths())
+        return choose_placement(candidates, job.launched, policy, tensors.bytes_at, chain)
 
     def _catch_up(self, quorum: Quorum, placement: Placement, everyone: StoreGroup) -> None:
         """Bring this worker to the leader's step, and give newcomers all but the big tensors."""
@@ -251,10 +252,10 @@ class Recovery:
             self._member.prove()
         if state.tensors.holding and quorum.at_boundary:
             state.foresee(metadata)
-        for replica in placement.replicas.values():
-            if newcomers := [worker for worker in replica if not quorum.reports[worker].holding]:
-                # Dropout on replicated activations needs one random state in a replica.
-                peer = next((each for each in replica if each not in newcomers), quorum.leader)
+        for group in placement.groups.values():
+            if newcomers := [worker for worker in group if not quorum.reports[worker].holding]:
+                # Dropout on replicated activations needs one random state in a group.
+                peer = next((each for each in group if each not in newcomers), quorum.leader)
                 random = everyone.broadcast(encode(state.random, "random"), workers.index(peer))
                 if me in newcomers:
                     state.adopt(metadata)
@@ -318,7 +319,7 @@ class Recovery:
         is_same = self.latest and self.latest.workers == change.workers and not change.checkpoint
         causes = [*self._backlog.causes(epoch), *decision.notes, *self._newly_dropped(placement)]
         self.latest = change = replace(change, causes=(*causes, *self._losses))
-        self._losses, self._dropped = [], placement.dropped
+        self._losses, self._notes = [], placement.notes
         self._has_newcomers = not all(quorum.reports[w].is_proven for w in placement.workers)
         self._backlog.settle(quorum, epoch)
         self._publish_status(quorum, decision, change.causes)
@@ -341,12 +342,12 @@ class Recovery:
         job, store = self._job, self._member.store
         if job.rank == 0:
             progress = job.epoch.number, self._backlog.answered, str(job.layout), str(job.launched)
-            dropped = _explain(decision.placement.dropped)
+            workers = quorum.workers(decision, job.launched.has_stages)
             store.publish("steps", self._state.steps)
-            store.publish("status", Status(*progress, quorum.workers(decision), dropped, causes))
+            store.publish("status", Status(*progress, workers, decision.placement.notes, causes))
 
     def _newly_dropped(self, placement: Placement) -> list[str]:
-        return _explain(dict(sorted(placement.dropped.items() - self._dropped.items())))
+        return [note for note in placement.notes if note not in self._notes]
 
     def _describe(self, quorum: Quorum, placement: Placement, checkpoint: Path | None) -> Change:
         workers, state = tuple(placement.workers), self._state
@@ -371,7 +372,3 @@ class Recovery:
     def _is_final(self, error: Exception) -> bool:
         is_deliberate = isinstance(error, Refusal | JobFailure | RolledBack)
         return is_deliberate or self._job.closed or self._transaction.phase is Phase.UPDATING
-
-
-def _explain(dropped: Mapping[int, str]) -> list[str]:
-    return [f"replica {replica_id} is dropped, as {why}" for replica_id, why in dropped.items()]

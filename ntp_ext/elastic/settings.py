@@ -32,7 +32,7 @@ class Settings:
             raise ValueError(f"balance must be one of {BALANCES}, not {self.balance!r}")
         if not isinstance(self.power, PowerBoost | None):
             raise ValueError(f"power must be a PowerBoost or None, not {self.power!r}")
-        if self.speeds is not None and len(split_batch(0, self.speeds)) != len(launched.degrees):
+        if self.speeds is not None and len(split_batch(0, self.speeds)) != len(launched.stages):
             raise ValueError(f"speeds needs one number for each replica of {launched}")
         if self.policy.on_failure == "restart" and not has_checkpoints:
             raise ValueError("the policy to restart needs checkpoints to restart from")

@@ -60,19 +60,23 @@ class Stopwatch:
         return event
 
 
-def compute_times(replicas: Sequence[Laps], in_one_order: bool) -> list[float]:
-    """Give each replica's time in its passes.
+def pipeline_time(stages: Sequence[float], passes: float) -> float:
+    """Give a replica's time from its stages': the slowest's, and one pass through the others."""
+    return max(stages) + (sum(stages) - max(stages)) / max(passes, 1)
+
+
+def compute_times(groups: Sequence[Laps], in_one_order: bool) -> list[float]:
+    """Give each group's time in its passes.
 
     Args:
         in_one_order: Whether all collectives start in one order, as on a GPU. A fast replica's
             last backward pass then stalls behind the sync, which waits for the slowest. So it
             counts only up to the multiple of its forward pass that the slowest replica's takes.
     """
-    slowest = max(replicas, key=lambda laps: laps.earlier + 3 * laps.last_forward)
+    slowest = max(groups, key=lambda laps: laps.earlier + 3 * laps.last_forward)
     if not in_one_order or not slowest.last_forward:
-        return [sum(laps) for laps in replicas]
+        return [sum(laps) for laps in groups]
     ratio = slowest.last_backward / slowest.last_forward
     return [
-        earlier + forward + min(backward, ratio * forward)
-        for earlier, forward, backward in replicas
+        earlier + forward + min(backward, ratio * forward) for earlier, forward, backward in groups
     ]

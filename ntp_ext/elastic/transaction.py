@@ -17,6 +17,7 @@ from ntp_ext.comm.tracing import traced
 from ntp_ext.comm.transfers import download, upload
 from ntp_ext.data.batch import Batch, Position, Window
 from ntp_ext.elastic.attempt import Attempt, Work
+from ntp_ext.elastic.experts import ExpertTally
 from ntp_ext.elastic.metric_names import MetricNames
 from ntp_ext.elastic.pace import Pacer
 from ntp_ext.elastic.settings import Settings
@@ -62,6 +63,7 @@ class Transaction:
         self._state = state
         self._job = job
         self._settings = settings
+        self._experts = ExpertTally(state.model, job)
         self._names = MetricNames(job.member.store)
         self._scheduler: ReshardScheduler | None = None
         self._undo: Callable[[], None] = lambda: None
@@ -85,7 +87,8 @@ class Transaction:
         self.phase, self._undo = Phase.OPEN, self._state.savepoint()
         self._state.model.zero_grad()
         split = partial(self.pacer.split, window, shares)
-        return Attempt(Work(window, shares, terms, seed), self._job, self._scheduler, split)
+        work = Work(window, shares, terms, seed)
+        return Attempt(work, self._job, self._scheduler, split, self._experts)
 
     def commit(self, attempt: Attempt) -> tuple[Record, Sums]:
         """Complete the sync, and sum all ranks' norms, metrics and times."""

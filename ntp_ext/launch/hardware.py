@@ -13,7 +13,7 @@ from ntp_ext.comm import Member, Refusal
 from ntp_ext.control import StoreError
 from ntp_ext.control.membership import Event, MembershipLog
 from ntp_ext.plan import Layout, Place, Policy
-from ntp_ext.plan.domains import Arrival, form_replicas
+from ntp_ext.plan.domains import Arrival, domains_of, form_replicas
 from ntp_ext.power.health import UNSEEN, GpuFault, Monitor
 from ntp_ext.power.nvml import Host, NvmlError
 from ntp_ext.power.site import find_site, nvml_mode, visible_gpus
@@ -42,13 +42,19 @@ def inspect_gpu(member: Member, device_type: str) -> None:
         raise ValueError(f"this worker cannot join on {site.fault}. {advice}")
 
 
-def form_layout(member: Member, layout: Layout | None, policy: Policy) -> Layout:
+def form_layout(
+    member: Member, layout: Layout | None, policy: Policy, pp: int | None = None
+) -> Layout:
     """Make `member.control` the workers that are fit, replica by replica. The others exit."""
     site, everyone = member.site, member.control
     own = Arrival(member.local_rank, site.uuid, site.domain, site.fault)
     arrivals = [Arrival(*fields) for fields in everyone.gather("init", own)]
-    replicas = form_replicas(arrivals, layout, policy)
-    workers = [worker for each in replicas for worker in each]
+    try:
+        replicas = form_replicas(arrivals, layout, policy, pp)
+    except ValueError as error:  # on all ranks alike
+        raise Refusal(str(error)) from None
+    groups = [group for replica in replicas for group in replica]
+    workers = [worker for group in groups for worker in group]
     unfit = [each for each in arrivals if each.fault]
     if not replicas:
         raise Refusal(f"no replica has enough sound GPUs; one has {unfit[0].fault}")
@@ -64,7 +70,18 @@ def form_layout(member: Member, layout: Layout | None, policy: Policy) -> Layout
         raise SystemExit(0)
     site.left_out = tuple(each.gpu for each in unfit if each.gpu)
     member.control = member.group_of(workers, "fit")
-    return Layout(tuple(map(len, replicas)))
+    if member.control.rank == 0:
+        _warn_of_spans(groups, domains_of(arrivals))
+    return Layout.of([list(map(len, replica)) for replica in replicas])
+
+
+def _warn_of_spans(groups: list[list[int]], domains: list[object]) -> None:
+    if wide := [group for group in groups if len({domains[worker] for worker in group}) > 1]:
+        logging.getLogger("ntp_ext").warning(
+            "the group of workers %d to %d spans NVLink domains%s, so its tensor-parallel traffic "
+            "crosses the network. Give a replica a stage in each domain instead, as in 8/8",
+            *(wide[0][0], wide[0][-1], f", as do {len(wide) - 1:,} more" * (len(wide) > 1)),
+        )
 
 
 def watch_gpu(member: Member) -> None:

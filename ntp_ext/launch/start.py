@@ -6,7 +6,6 @@ import math
 import multiprocessing
 import os
 import warnings
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -25,14 +24,17 @@ from ntp_ext.launch.torchrun import become_supervisor, has_launcher, local_rank
 from ntp_ext.launch.worker import WORKER_SPEC, WorkerSpec
 from ntp_ext.native import Nccl, load_kernels
 from ntp_ext.plan import Layout, Policy
+from ntp_ext.plan.layout import Degrees, check_pp
 
 TIMEOUT = 600.0
 LEAST_TIMEOUT = 0.01
 
 
 def init(
-    tp: Sequence[int] | str | None = None,
+    tp: Degrees | None = None,
     *,
+    pp: int | None = None,
+    interleave: int = 1,
     device: str = "auto",
     timeout: float = TIMEOUT,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
@@ -43,9 +45,11 @@ def init(
     torch.distributed's default process group is neither needed nor touched.
 
     Args:
-        tp: The degree of each replica, such as `[4, 3]`. By default, one replica for each
-            NVLink domain, which is a host unless NVML says otherwise. A rank whose GPU is
-            unhealthy is left out, and exits here.
+        tp: The degree of each replica, such as `[4, 3]`, or of each of its stages, such as
+            `"4/4,4/3"`. By default, one group for each NVLink domain, which is a host unless NVML
+            says otherwise. A rank whose GPU is unhealthy is left out, and exits here.
+        pp: Give every replica so many stages.
+        interleave: The chunks of layers in a stage. More shrink the bubble, and send more.
         device: "cpu", "cuda", or "auto" for CUDA wherever torch sees a GPU.
         timeout: Seconds to wait for a rank that is alive, in a collective or a meeting.
         heartbeat_timeout: Seconds after which a frozen worker or a silent host counts as dead.
@@ -63,7 +67,7 @@ def init(
             )
         else:
             become_supervisor()
-    return start_job(enter(timeout), tp, device, heartbeat_timeout)
+    return start_job(enter(timeout), tp, device, heartbeat_timeout, None, pp, interleave)
 
 
 def usable_timeout(seconds: float, name: str = "the timeout") -> float:
@@ -93,18 +97,24 @@ def enter(timeout: float) -> Member:
 
 def start_job(
     member: Member,
-    tp: Layout | Sequence[int] | str | None,
+    tp: Layout | Degrees | None,
     device: str,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
     policy: Policy | None = None,
+    pp: int | None = None,
+    interleave: int = 1,
 ) -> Job:
     control = member.control
     with control.all_or_none("init"):
-        layout = None if tp is None else Layout.of(tp)
+        layout = None if tp is None else Layout.of(tp, pp)
+        check_pp(1 if pp is None else pp)
+        if type(interleave) is not int or interleave < 1:
+            raise ValueError(f"interleave must be a positive whole number, not {interleave!r}")
         kind = device_type(device)
         inspect_gpu(member, kind)
     settings = {"the device": kind, "heartbeat_timeout": float(heartbeat_timeout)}
-    control.agree("init", {"the layout": layout and str(layout), **settings})
+    stages = {"pp": None if layout else pp, "interleave": interleave}
+    control.agree("init", {"the layout": layout and str(layout), **stages, **settings})
     if member.joiner:
         layout = Layout.of(Status.wait_for(member.store).launched)
     elif control.rank == 0:
@@ -116,15 +126,15 @@ def start_job(
                 f"but the job has {control.size}: start that many with torchrun"
             )
     if not (layout and member.joiner):
-        layout = form_layout(member, layout, policy or Policy())
+        layout = form_layout(member, layout, policy or Policy(), pp)
     with member.control.all_or_none("init"):
         place = torch.device("cpu") if kind == "cpu" else _select_gpu(member.local_rank)
         load_kernels(place)
     watch_gpu(member)
     if kind == "cpu":
-        return Job(member, layout, Backend(place))
+        return Job(member, layout, Backend(place), interleave)
     _allow_shared_gpu(member, place)
-    return Job(member, layout, Backend(place, Nccl()))
+    return Job(member, layout, Backend(place, Nccl()), interleave)
 
 
 def device_type(choice: str) -> str:

@@ -176,8 +176,8 @@ class Supervisor:
             log.post(Event("failed", None, f"worker {worker} {cause}", FAILED))
         if status == RESPAWN and worker in log.excluded and child.respawns < MAX_RESPAWNS:
             if not log.outcome and not self._signals:
-                replica_id = self._replica_of(worker)
-                spec = replace(child.spec, worker=log.store.new_worker(), replica_id=replica_id)
+                group_id = self._group_of(worker)
+                spec = replace(child.spec, worker=log.store.new_worker(), group_id=group_id)
                 self._start(spec, child.respawns + 1)
         elif not self._stays or (worker in log.live | log.exited):
             self._statuses.append(status)
@@ -262,9 +262,9 @@ class Supervisor:
                 awaited = log.store.numbered() - log.excluded.keys()
                 self._all_have_lowered = self.heartbeats.await_sign_off(awaited, patience)
 
-    def _replica_of(self, worker: int) -> int | None:
+    def _group_of(self, worker: int) -> int | None:
         workers = status.workers if (status := Status.read(self.log.store)) else ()
-        return next((each.replica for each in workers if each.worker == worker), None)
+        return next((each.group for each in workers if each.worker == worker), None)
 
     def _has_begun_training(self) -> bool:
         """Tell whether workers save on a stop. Earlier they just exit, which can fail a peer."""

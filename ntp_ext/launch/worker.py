@@ -26,12 +26,12 @@ def leave_signals_to_supervisor() -> None:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """Says which worker to be. `replica_id` is the replica that a joiner is meant for, if any."""
+    """Says which worker to be. `group_id` is the group that a joiner is meant for, if any."""
 
     address: Address
     worker: int
     local_rank: int
-    replica_id: int | None = None
+    group_id: int | None = None
 
     def environment(self, pulse: int) -> dict[str, str]:
         return {WORKER_SPEC: json.dumps(asdict(self) | {"pulse": pulse})}
@@ -54,7 +54,7 @@ class WorkerSpec:
         if self.address.host == LOOPBACK:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = self.address.connect(timeout)
-        member = Member(store, self.worker, self.local_rank, timeout, self.replica_id, tripwire)
+        member = Member(store, self.worker, self.local_rank, timeout, self.group_id, tripwire)
         if not member.joiner:
             member.enlist()
         return member

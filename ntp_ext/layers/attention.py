@@ -175,6 +175,10 @@ class ParallelAttention(ShardedModule):
         )
         return getattr(self, self._output)(output.transpose(1, 2).flatten(2))
 
+    def masks_drawn(self) -> int:
+        """Count the seeds that its dropout takes: a fused kernel has one before and one after."""
+        return bool(self.dropout) * (1 + (self.job.device.type == "cuda" and not self.softcap))
+
     def normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the norms to queries and keys, each `[batch, sequence, heads, dim]`."""
         return self.q_norm(query), self.k_norm(key)

@@ -64,7 +64,7 @@ def configure_blocks(
         if compile:
             forward = torch.compile(forward, fullgraph=True)
         ends = block is blocks[0], block is blocks[-1]
-        vars(block)["forward"] = _Runner(stack, block, forward, compile, *ends)
+        vars(block)["forward"] = BlockRunner(stack, block, forward, compile, *ends)
 
 
 @dataclass
@@ -78,7 +78,7 @@ class _Stack:
 
 
 @dataclass
-class _Runner:
+class BlockRunner:
     """Takes the place of a block's `forward`."""
 
     stack: _Stack
@@ -91,8 +91,8 @@ class _Runner:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         stack, job = self.stack, self.stack.job
         is_split = stack.sequence_parallel and not job.is_alone
-        if is_split and self.is_first:
-            stack.length = hidden.shape[SEQUENCE]
+        if self.is_first:
+            self.begin(hidden)
         length = stack.length if is_split else None
         parts = sequence_parts(job, stack.length)
         if is_split and self.is_first:
@@ -116,6 +116,12 @@ class _Runner:
         if is_split and self.is_last:
             hidden = gather_from_shards(hidden, parts, job, SEQUENCE)
         return hidden
+
+    def begin(self, hidden: Tensor) -> bool:
+        """Note the first block's input, and tell whether the blocks are sequence-parallel."""
+        if self.stack.sequence_parallel:
+            self.stack.length = hidden.shape[SEQUENCE]
+        return self.stack.sequence_parallel
 
     def _run(self, hidden: Tensor, length: int | None, args: Any, kwargs: Any) -> Tensor:
         block: Any = self.block

@@ -36,6 +36,9 @@ class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p if self.training else 0, self.job, self.sharded)
 
+    def masks_drawn(self) -> int:
+        return bool(self.p)
+
 
 def replace_dropouts(model: nn.Module, job: Job) -> None:
     for path, module in list(model.named_modules()):
@@ -107,6 +110,14 @@ def seeded_pass(job: Job, seed: int, first_sample: int) -> Iterator[None]:
         job.current_pass.seeded = None
 
 
+def skip_masks(block: nn.Module, job: Job) -> None:
+    """Count the masks of a block that another stage runs, so that cuts do not change later ones."""
+    if job.current_pass.seeded:
+        noisy = (each for each in block.modules() if each.training)
+        drawn = sum(getattr(each, "masks_drawn", int)() for each in noisy)
+        torch.default_generator.manual_seed(torch.default_generator.initial_seed() + drawn)
+
+
 def _seed_gpu(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -115,7 +126,7 @@ def _seed_gpu(device: torch.device, seed: int) -> None:
 def _next_seeds(job: Job, sharded: bool, count: int) -> list[int]:
     shard = job.shard if sharded else -1
     if not job.current_pass.seeded:
-        return [_hash((int(torch.randint(2**60, (), device="cpu")), job.replica, shard))] * count
+        return [_hash((int(torch.randint(2**60, (), device="cpu")), job.group, shard))] * count
     # The generator's seed counts the masks of a pass. It is part of the state that recomputation
     # puts back, and unlike the next number it does not depend on what else has been drawn.
     counter = torch.default_generator.initial_seed()

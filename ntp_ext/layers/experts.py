@@ -150,6 +150,9 @@ class MixtureOfExperts(nn.Module):
         output = output.view(input.shape)
         return gather_from_shards(output, parts, job, SEQUENCE) if is_whole else output
 
+    def masks_drawn(self) -> int:
+        return bool(self.jitter)
+
     def forget(self) -> None:
         """Drop the routing of a recomputation or a failed pass, which keeps activations alive."""
         self.routing = None

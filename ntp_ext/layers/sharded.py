@@ -6,6 +6,7 @@ The specs live on the module and not on the parameter, which torch replaces when
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -73,13 +74,19 @@ def mark_partial(module: M) -> M:
     Its gradient is then summed over the replica, once per step. A per-head norm needs this.
     """
     for part in module.modules():
-        whole = {
-            name: TensorSpec(tuple(parameter.shape), partial=True)
-            for name, parameter in part.named_parameters(recurse=False)
-        }
-        cut = {name: spec for name, spec in getattr(part, "tensor_specs", {}).items() if spec.axes}
-        vars(part)["tensor_specs"] = whole | cut
+        for name, _ in part.named_parameters(recurse=False):
+            spec = spec_of(part, name)
+            declare(part, name, replace(spec, partial=not spec.axes))
     return module
+
+
+def spec_of(module: nn.Module, name: str) -> TensorSpec:
+    declared: dict[str, TensorSpec] = getattr(module, "tensor_specs", {})
+    return declared.get(name) or TensorSpec(tuple(module.get_parameter(name).shape))
+
+
+def declare(module: nn.Module, name: str, spec: TensorSpec) -> None:
+    vars(module)["tensor_specs"] = getattr(module, "tensor_specs", {}) | {name: spec}
 
 
 def axes_of(features: Features) -> tuple[Axis, ...]:
@@ -90,7 +97,9 @@ def axes_of(features: Features) -> tuple[Axis, ...]:
 def shard_of(full: Tensor, spec: TensorSpec, job: Job, dtype: torch.dtype | None = None) -> Tensor:
     """Return a contiguous copy of this rank's part of a plain module's tensor."""
     full = full.detach().T if spec.transposed else full.detach()
-    local = full.new_empty(spec.local_shape(job.degree, job.shard), dtype=dtype)
+    local = full.new_empty(spec.local_shape(*job.slot), dtype=dtype)
+    if not spec.is_in(job.slot.chunks):
+        return local
     if not spec.axes:
         return local.copy_(full)
     spans = spec.rows(job.degree, job.shard)
@@ -114,7 +123,7 @@ def shards_of(model: nn.Module, job: Job) -> list[Shard]:
         first = shards.setdefault(parameter, Shard(name, parameter, spec))
         if first.spec != spec:
             raise ValueError(f"{first.name} and {name} are tied but not sharded alike")
-        if parameter.shape != (expected := spec.local_shape(job.degree, job.shard)):
+        if parameter.shape != (expected := spec.local_shape(*job.slot)):
             raise ValueError(f"{name} has shape {tuple(parameter.shape)}; its shard has {expected}")
     for name in declared:
         raise ValueError(f"{name} is no longer a plain parameter, so its sharding is not known")

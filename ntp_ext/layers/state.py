@@ -21,17 +21,30 @@ def full_tensor(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
 def joined(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
     """Join the shards as `full_tensor` does, but on the device. The result may be a view."""
     full = local.detach()
-    if spec.axes and not job.is_alone:
-        parts = full.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
-        if len(parts) == 1:
-            full = _join(full, spec.axes[0], job)
-        else:
-            full = full.new_empty(spec.shape)
-            places = full.split([axis.size for axis in spec.axes])
-            for place, part, axis in zip(places, parts, spec.axes, strict=True):
-                place.copy_(_join(part, axis, job))
-        job.confirm(job.tp)
+    if job.stages > 1 and spec.layers:
+        owners, rows = job.stage_ranks(job.stage_of(spec)), [0] * job.pipeline.size
+        rows[owners.start] = spec.shape[0]
+        full = _join_group(full, spec, job) if job.pipeline.rank in owners else full
+        full = job.pipeline.all_gather(full[: rows[job.pipeline.rank]], rows)
+        job.confirm(job.pipeline)
+    else:
+        full = _join_group(full, spec, job)
     return full.T if spec.transposed else full
+
+
+def _join_group(local: Tensor, spec: TensorSpec, job: Job) -> Tensor:
+    if not spec.axes or job.is_alone:
+        return local
+    parts = local.split([len(rows) for rows in spec.rows(job.degree, job.shard)])
+    if len(parts) == 1:
+        full = _join(local, spec.axes[0], job)
+    else:
+        full = local.new_empty(spec.shape)
+        places = full.split([axis.size for axis in spec.axes])
+        for place, part, axis in zip(places, parts, spec.axes, strict=True):
+            place.copy_(_join(part, axis, job))
+    job.confirm(job.tp)
+    return full
 
 
 def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
@@ -46,12 +59,9 @@ def _join(part: Tensor, axis: Axis, job: Job) -> Tensor:
 def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
     """Return the state dict of the unsharded model, on CPU. All ranks of a replica call this."""
     shards = shards_of(model, job)
-    if (
-        job.tp_control
-        and not (job.is_alone or job.closed)
-        and any(shard.spec.axes for shard in shards)
-    ):
-        job.tp_control.barrier("full_state_dict")  # so that a rank that calls it alone is found out
+    is_spread = any(shard.spec.axes or shard.spec.layers for shard in shards)
+    if job.replica_control and job.pipeline.size > 1 and is_spread and not job.closed:
+        job.replica_control.barrier("full_state_dict")  # so that a lone caller is found out
     full: dict[Tensor, Tensor] = {
         shard.parameter: full_tensor(shard.parameter, shard.spec, job) for shard in shards
     }

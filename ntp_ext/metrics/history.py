@@ -53,7 +53,10 @@ class Step:
 
 @dataclass
 class Change:
-    """Describes a start, a resume or a new membership. `replicas` are numbered as at the start."""
+    """Describes a start, a resume or a new membership. `replicas` are numbered as at the start.
+
+    `tp` lists groups, of which each replica has its number in `stages`.
+    """
 
     at: float
     step: int
@@ -65,6 +68,11 @@ class Change:
     checkpoint: str | None
     undone_steps: int
     redo_seconds: float = 0.0
+    stages: Sequence[int] = ()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(tuple(self.tp), tuple(self.stages))
 
 
 @dataclass
@@ -104,7 +112,8 @@ class History:
             self._step(event, kind == "redo")
 
     def _layout(self, event: LayoutLine, is_start: bool) -> None:
-        degrees, standing = Layout.of(event["tp"]).degrees, len(self.kept)
+        layout = Layout(Layout.of(event["tp"]).degrees, tuple(event.get("stages", ())))
+        standing = len(self.kept)
         step = event.get("step", self.kept[-1].step if self.kept else 0)
         while self.kept and self.kept[-1].step > step:
             self.kept.pop().undone = True
@@ -117,32 +126,37 @@ class History:
         self._stall += stall
         self.changes.append(
             Change(
-                *(self.seconds, step, degrees, self._number_replicas(event, len(degrees))),
+                *(self.seconds, step, layout.degrees, self._number_replicas(event, layout)),
                 causes=[str(cause) for cause in event.get("causes", [])],
                 stall_seconds=stall,
                 moved_bytes=event.get("bytes_within", 0) + event.get("bytes_across", 0),
                 checkpoint=checkpoint and str(checkpoint),
                 undone_steps=standing - len(self.kept),
+                stages=layout.stages,
             )
         )
 
-    def _number_replicas(self, event: LayoutLine, count: int) -> list[int]:
+    def _number_replicas(self, event: LayoutLine, layout: Layout) -> list[int]:
         """Number the replicas by their workers, as one that is dropped falls out of the lists."""
         groups = event.get("workers") or event["pids"]
-        if type(groups) is not list or len(groups) != count:
+        if type(groups) is not list or len(groups) != len(layout.degrees):
             raise ValueError(f"{json.dumps(groups)[:40]} is not a list of the right length")
+        replicas = [
+            [worker for group in layout.groups(replica) for worker in groups[group]]
+            for replica in range(len(layout.stages))
+        ]
         known = [
-            next((self._replica_of[w] for w in group if w in self._replica_of), None)
-            for group in groups
+            next((self._replica_of[w] for w in workers if w in self._replica_of), None)
+            for workers in replicas
         ]
         ids: list[int] = []
-        for group, replica_id in zip(groups, known, strict=True):
+        for workers, replica_id in zip(replicas, known, strict=True):
             if replica_id is None or replica_id in ids:
                 replica_id = ids[-1] + 1 if ids else 0
                 while replica_id in known or replica_id in ids:
                     replica_id += 1
             ids.append(replica_id)
-            self._replica_of |= dict.fromkeys(group, replica_id)
+            self._replica_of |= dict.fromkeys(workers, replica_id)
         return ids
 
     def _step(self, event: StepLine, is_redo: bool) -> None:

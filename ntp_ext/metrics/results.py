@@ -15,7 +15,8 @@ class ReplicaResult:
     """Says where one replica's step went.
 
     Attributes:
-        compute: Seconds in its forward and backward passes.
+        compute: Seconds in its forward and backward passes. With stages, in the slowest one's,
+            and in one pass through the others.
         sync: Seconds from the end of the slowest replica's until the commit, on this rank.
         wait: Seconds from the end of its own until the end of the slowest replica's.
         power_limit: The mean enforced limit of its GPUs in watts, if NVML tells.

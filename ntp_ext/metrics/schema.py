@@ -34,6 +34,7 @@ class Line(TypedDict, total=False):
 class LayoutLine(Line, total=False):
     format: Unchecked[int]
     tp: Required[Unchecked[list[int]]]
+    stages: list[Count]
     pids: Unchecked[list[list[int]]]
     workers: Unchecked[list[list[int]]]
     step: Count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -17,7 +18,7 @@ from ntp_ext.layers import configure_blocks
 from ntp_ext.layers.dropout import replace_dropouts
 from ntp_ext.layers.loss import IGNORED, vocab_parallel_cross_entropy
 from ntp_ext.layers.partial import Alarm, marked
-from ntp_ext.layers.sharded import shard_of
+from ntp_ext.layers.sharded import declare, shard_of
 from ntp_ext.models.checks import check_model, check_replaceable, specs_of
 from ntp_ext.models.export import save_pretrained
 from ntp_ext.models.gpt2 import gpt2_recipe
@@ -29,6 +30,7 @@ from ntp_ext.models.phi3 import phi3_recipe
 from ntp_ext.models.recipe import Family
 from ntp_ext.models.rotary import depends_on_length, take_over_rotary
 from ntp_ext.models.weights import SavedWeights, initial_tensor
+from ntp_ext.pipeline.cutting import chain_of, cut_into_stages, list_uses
 from ntp_ext.plan import Axis, TensorSpec
 
 M = TypeVar("M", bound=nn.Module)
@@ -64,6 +66,7 @@ def parallelize(
     seed: int | None = None,
     recipe: Family | None = None,
     whole_logits: bool = False,
+    stages: bool = True,
 ) -> M:
     """Shard a transformers causal language model in place, and return it.
 
@@ -79,6 +82,8 @@ def parallelize(
         seed: For a model on the meta device, gives new weights, the same at every layout.
         recipe: For a family of your own: `recipe(model, job, ffn_block)` gives a `Recipe`.
         whole_logits: Give every rank all the logits, for code that expects the plain model's.
+        stages: In a job with stages, cut it into those, as `cut_into_stages` does. False keeps all
+            layers on every stage, for a teacher or a reference model.
     """
     plain: Any = model
     if not hasattr(getattr(model, "config", None), "model_type"):
@@ -97,6 +102,12 @@ def parallelize(
         check_balancing(model, parts)
     blocks = list(model.get_submodule(parts.blocks).children())
 
+    is_cut = stages and job.launched.has_stages
+    if is_cut:
+        uses = list_uses(model, blocks, parts.sharded)
+        job.cut(chain_of(uses, len(blocks), job.interleave))
+        specs |= {use.name: replace(specs[use.name], layers=use.spec.layers) for use in uses}
+
     saved = None if weights is None else SavedWeights(Path(weights), model)
     if saved:
         saved.check(model)
@@ -109,6 +120,8 @@ def parallelize(
     for name, tensor in (parameters | {k: v for k, v in buffers.items() if k in kept}).items():
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, tensor)
+        if is_cut and name in specs:  # as an empty parameter does not show its shape
+            declare(model.get_submodule(path), attribute, specs[name])
     replace_dropouts(model, job)
     model.to(job.device)
     configure_blocks(
@@ -117,12 +130,14 @@ def parallelize(
 
     _own_config(model)
     plain.base_model.register_forward_pre_hook(
-        partial(_check_call, sequence_parallel), with_kwargs=True
+        partial(_check_call, sequence_parallel or is_cut), with_kwargs=True
     )
     take_over_rotary(model, blocks)
     take_over_masks(model, blocks, is_known=plain.config.model_type in RECIPES)
     if hasattr(plain.config, "output_router_logits"):
         take_over_balancing(model)
+    if is_cut:
+        cut_into_stages(model, blocks, job)
     hook = partial(_gather, parts.vocabulary) if whole_logits else partial(_mark, Alarm())
     plain.get_output_embeddings().register_forward_hook(partial(hook, job))
     plain.vocabulary = parts.vocabulary
@@ -151,8 +166,10 @@ def _tensors(
     for tied, names in ties.items():
         # As in transformers, weights that the config ties but the files do not stay apart.
         for group in saved.alike(names) if saved else [names]:
-            spec = specs[group[0]]
-            if saved and saved.is_by_expert(group[0]):
+            held = (specs[name] for name in group if specs[name].is_in(job.slot.chunks))
+            if not (spec := next(held, None)):
+                local = torch.empty(specs[group[0]].local_shape(*job.slot), dtype=torch.float32)
+            elif saved and saved.is_by_expert(group[0]):
                 (own,) = spec.rows(job.degree, job.shard)
                 local = saved.read_experts(group[0], own)
             else:
@@ -238,7 +255,7 @@ def _check_call(
     if kwargs.get("output_attentions"):
         _refuse("a parallelized model does not keep its attention weights")
     if is_split and kwargs.get("output_hidden_states", module.config.output_hidden_states):
-        _refuse("a sequence-parallel model has only this rank's part of its hidden states")
+        _refuse("with sequence parallelism or stages, a rank has only part of the hidden states")
     return args, kwargs | {"use_cache": False}
 
 

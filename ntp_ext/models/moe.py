@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ntp_ext.comm import Job
@@ -96,6 +97,10 @@ def _with_loss(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> An
     if isinstance(output, tuple):
         raise ValueError("a model with a balancing loss does not return tuples")
     if layer.defers_balancing:
+        return output
+    if layer.job.stages > 1:  # no stage sees all layers' choices
+        if torch.is_grad_enabled():
+            raise ValueError("with stages, only attempt.forward_backward adds a balancing loss")
         return output
     extra = balancing_loss(model, args[1] if len(args) > 1 else kwargs.get("attention_mask"))
     loss = None if output.loss is None else output.loss + layer.balancing * extra

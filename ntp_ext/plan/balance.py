@@ -120,14 +120,15 @@ class Balancer:
         if not speeds or len(speeds) == 1 or not all(now):
             return None
         sync_time = sync * _finish(now, speeds)
+        ranks = Layout(tuple(map(sum, layout.replicas)))  # stages share a replica's traffic
 
         def speed_up(balance: Balance, dropped: int | None, step: Sequence[float]) -> float:
             kept = [replica for replica in range(len(speeds)) if replica != dropped]
             rest = [speeds[replica] for replica in kept]
             replica_ids = [self.replica_ids[replica] for replica in kept]
             shares = Balancer(balance, rest, [], replica_ids, self._launched).shares(samples)
-            degrees = Layout(tuple(layout.degrees[replica] for replica in kept))
-            traffic = traffic_floor(degrees) / traffic_floor(layout) if len(kept) > 1 else 0
+            degrees = Layout(tuple(ranks.degrees[replica] for replica in kept))
+            traffic = traffic_floor(degrees) / traffic_floor(ranks) if len(kept) > 1 else 0
             then = _finish(shares, [step[replica] for replica in kept]) + sync_time * traffic
             return sum(shares) / then * (_finish(now, step) + sync_time) / sum(now)
 

@@ -52,10 +52,5 @@ def busiest_work(matrices: Iterable[tuple[TensorSpec, float]], degree: int) -> f
         matrices: Each with the share of all tokens that meets it.
     """
     return sum(
-        usage * (spec.row_numel * _most_rows(spec, degree) or spec.numel)
-        for spec, usage in matrices
+        usage * (spec.row_numel * spec.most_rows(degree) or spec.numel) for spec, usage in matrices
     )
-
-
-def _most_rows(spec: TensorSpec, degree: int) -> int:
-    return sum(max(map(len, axis.spans(degree))) for axis in spec.axes)

@@ -1,13 +1,13 @@
 """Which replica sends which fraction of a gradient to which other, and what that costs.
 
 Nothing here depends on the model. Loads count what a rank sends out of its domain, in units of
-the whole gradient.
+the whole gradient. With stages, the "replicas" here are the groups that hold some run of layers.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -197,33 +197,37 @@ def traffic_floor(layout: Layout) -> float:
     return max(2 * (replicas - 1) / layout.world_size, 1 / min(layout.degrees))
 
 
-def choose_grouping(layout: Layout) -> Grouping:
-    """Choose the grouping that puts the least load on the busiest rank and keeps peers few."""
-    replicas = range(len(layout.degrees))
-    if len(set(layout.degrees)) == 1:
+def choose_grouping(layout: Layout, kinds: Sequence[Hashable] = ()) -> Grouping:
+    """Choose the grouping that puts the least load on the busiest rank and keeps peers few.
+
+    Args:
+        kinds: Only replicas of one kind share a cohort. By default, a degree is a kind.
+    """
+    replicas, kinds = range(len(layout.degrees)), kinds or layout.degrees
+    if len(set(kinds)) == 1:
         return Grouping(layout, (tuple(replicas),), hub=True)
     if len(replicas) <= MAX_LONE_REPLICAS:
         return Grouping(layout, tuple((replica,) for replica in replicas))
-    allowed = (grouping for grouping in _candidates(layout) if grouping.peers <= MAX_PEERS)
+    allowed = (grouping for grouping in _candidates(layout, kinds) if grouping.peers <= MAX_PEERS)
     # Half a percent is not worth more cohorts, and so more messages.
     return min(allowed, key=lambda g: (round(200 * g.load / traffic_floor(layout)), len(g.cohorts)))
 
 
-def _candidates(layout: Layout) -> Iterator[Grouping]:
-    """Yield groupings by degree, split further for each bound on a cohort's load."""
-    by_degree = defaultdict(list)
-    for replica, degree in enumerate(layout.degrees):
-        by_degree[degree].append(replica)
-    main, *others = sorted(by_degree, key=lambda degree: -degree * len(by_degree[degree]))
+def _candidates(layout: Layout, kinds: Sequence[Hashable]) -> Iterator[Grouping]:
+    """Yield groupings by kind, split further for each bound on a cohort's load."""
+    by_kind, degrees = defaultdict(list), layout.degrees
+    for replica, kind in enumerate(kinds):
+        by_kind[kind].append(replica)
+    main, *others = sorted(by_kind.values(), key=lambda alike: -degrees[alike[0]] * len(alike))
     seen = set()
     for slack in (0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.35, 0.6, 1):
         bound = traffic_floor(layout) * (1 + slack)
-        sizes = tuple(_largest_cohort(degree, bound) for degree in others)
+        sizes = tuple(_largest_cohort(degrees[alike[0]], bound) for alike in others)
         if sizes not in seen:
             seen.add(sizes)
-            cohorts = [tuple(by_degree[main])]
-            for degree, size in zip(others, sizes, strict=True):
-                cohorts += _split(by_degree[degree], size)
+            cohorts = [tuple(main)]
+            for alike, size in zip(others, sizes, strict=True):
+                cohorts += _split(alike, size)
             yield Grouping(layout, tuple(cohorts), hub=True)
             yield Grouping(layout, tuple(cohorts))
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
 from ntp_ext.plan.place import Slot
 from ntp_ext.plan.tensor import TensorSpec
 
-DONOR_REPLICAS = 8  # lost tensors come from this many in turn, and from others only if need be
+DONOR_DOMAINS = 8  # lost tensors come from this many in turn, and from others only if need be
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,18 @@ def plan_migration(
     }
     busy = {party.domain for party in movers.values()}
     others = sorted(domains, key=lambda domain: domain in busy)
-    spread = min(DONOR_REPLICAS, len(domains.keys() - busy) or len(domains))
+
+    @cache
+    def donors(layers: tuple[int, ...]) -> list[int | None]:
+        """List the domains that take turns to give some layers: idle ones, if any has them."""
+        spec = TensorSpec((), layers=layers)
+        slots = {domain: parties[domains[domain][0]].holding.slot(0) for domain in others}
+        able = [domain for domain, slot in slots.items() if not slot or spec.is_in(slot.chunks)]
+        return ([domain for domain in able if domain not in busy] or able)[:DONOR_DOMAINS]
 
     def offers(index: int, worker: int) -> Iterator[Offer[int]]:
-        turn = others[index % spread :][:1] if spread else []
+        able = donors(specs[index].layers)
+        turn = able[index % len(able) :][:1] if able else []
         for holders in [worker], *(domains.get(d, ()) for d in (parties[worker].domain, *turn)):
             yield from offers_from(index, holders)
         for domain in others:

@@ -1,25 +1,49 @@
 """Where a worker stands in a job."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# The runs of layers that a group holds, each as (start, stop). It has several if it interleaves.
+Chunks = tuple[tuple[int, int], ...]
 
 
 class Slot(NamedTuple):
-    """Names one shard of a tensor-parallel group, which is all that a tensor's cut depends on."""
+    """Names one shard of a group, which is all that a worker's share of a tensor depends on.
+
+    Attributes:
+        chunks: The group's layers, in a job with stages.
+    """
 
     degree: int
     shard: int
+    chunks: Chunks | None = None
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any] | None) -> "Slot | None":
+        if not fields:
+            return None
+        degree, shard, chunks = fields
+        return cls(degree, shard, chunks_from_json(chunks))
 
 
 class Place(NamedTuple):
-    """Names a worker's tensor-parallel group, and its slot there.
-
-    A replica is one such group. Code reads these fields by name, so a stage would be one more.
+    """Names a worker's group, its slot there, and the replica that the group is a stage of.
 
     Attributes:
-        replica_id: The replica's index at launch, which stays when others are dropped. A joining
+        group_id: The group's index at launch, which stays when others are dropped. A joining
             worker may have none yet.
         slot: None for a spare.
+        replica_id: Likewise the replica's. A group can move from one replica to another.
     """
 
-    replica_id: int | None
+    group_id: int | None
     slot: Slot | None = None
+    replica_id: int | None = None
+
+
+def chunks_from_json(chunks: Sequence[Sequence[int]] | None) -> Chunks | None:
+    return None if chunks is None else tuple((start, stop) for start, stop in chunks)
+
+
+def describe_chunks(chunks: Sequence[Sequence[int]]) -> str:
+    return ",".join(f"{start}" + f"-{stop - 1}" * (stop > start + 1) for start, stop in chunks)

@@ -1,13 +1,15 @@
-"""Which of the workers at hand make up which replica."""
+"""Which of the workers at hand make up which group of which replica."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ntp_ext.plan.arrangement import Group, arrange
 from ntp_ext.plan.layout import Layout
-from ntp_ext.plan.place import Place, Slot
+from ntp_ext.plan.place import Chunks, Place, Slot
+from ntp_ext.plan.stages import Chain
 
 ACTIONS = "shrink", "drop", "restart"
 
@@ -15,6 +17,9 @@ ACTIONS = "shrink", "drop", "restart"
 @dataclass(frozen=True)
 class Policy:
     """Says what a job does about a replica that has lost ranks.
+
+    With stages, `min_tp` and `memory_limit` apply to each group. Unless the policy is to drop, a
+    replica that loses a group cuts its layers anew over the others, if they fit.
 
     Args:
         on_failure: "shrink" carries on with the ranks that it has left. "drop" idles them until
@@ -44,7 +49,7 @@ class Candidate(NamedTuple):
     """Describes a worker that could be placed.
 
     Attributes:
-        place: Where it is now. With no replica, it goes wherever its domain has room.
+        place: Where it is now. With no group, it goes wherever its domain has room.
         room: The bytes that its state may take, if that is limited.
         gpu, domain: Its GPU's UUID, and its NVLink domain if that can span hosts.
     """
@@ -57,79 +62,159 @@ class Candidate(NamedTuple):
     domain: str | None = None
 
 
-class Placement(NamedTuple):
-    """Lists each replica's workers in shard order, or why it is dropped, by the replica's id."""
+class Stage(NamedTuple):
+    """Describes a group that trains: its workers in shard order, and its layers."""
 
-    replicas: dict[int, list[int]]
+    group_id: int
+    workers: list[int]
+    chunks: Chunks | None = None
+
+
+class Placement(NamedTuple):
+    """Lists each replica's stages, or why it is dropped, by the replica's id.
+
+    Attributes:
+        idle: By its id, why a group that has workers is in no replica of a job with stages.
+    """
+
+    replicas: dict[int, list[Stage]]
     dropped: dict[int, str]
+    idle: dict[int, str]
+
+    @classmethod
+    def of(cls, places: Mapping[int, Place]) -> Placement:
+        """Gather the places of workers that train, which come in the order of their ranks."""
+        placement = cls({}, {}, {})
+        for worker, (group_id, slot, replica_id) in places.items():
+            assert slot and group_id is not None and replica_id is not None
+            stages = placement.replicas.setdefault(replica_id, [])
+            if slot.shard == 0:
+                stages.append(Stage(group_id, [], slot.chunks))
+            stages[-1].workers.append(worker)
+        return placement
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stages in self.replicas.values() for stage in stages]
+
+    @property
+    def groups(self) -> dict[int, list[int]]:
+        return {stage.group_id: stage.workers for stage in self.stages}
 
     @property
     def layout(self) -> Layout:
-        return Layout(tuple(map(len, self.replicas.values())))
+        return Layout.of([[len(stage.workers) for stage in row] for row in self.replicas.values()])
+
+    @property
+    def cuts(self) -> list[Chunks | None]:
+        return [stage.chunks for stage in self.stages]
 
     @property
     def workers(self) -> list[int]:
-        return [worker for workers in self.replicas.values() for worker in workers]
+        return [worker for stage in self.stages for worker in stage.workers]
 
     @property
     def places(self) -> dict[int, Place]:
         return {
-            worker: Place(replica_id, Slot(len(workers), shard))
-            for replica_id, workers in self.replicas.items()
+            worker: Place(group_id, Slot(len(workers), shard, chunks), replica_id)
+            for replica_id, stages in self.replicas.items()
+            for group_id, workers, chunks in stages
             for shard, worker in enumerate(workers)
         }
 
     @property
-    def seats(self) -> dict[int, Place]:
-        """Return `places`, under the name that it was released with."""
-        return self.places
+    def notes(self) -> list[str]:
+        """Say what does not train, and why."""
+        dropped = (f"replica {id} is dropped, as {why}" for id, why in self.dropped.items())
+        return [*dropped, *(f"group {id} idles, as {why}" for id, why in self.idle.items())]
 
 
 def choose_placement(
-    candidates: Sequence[Candidate], launched: Layout, policy: Policy, need: Callable[[int], int]
+    candidates: Sequence[Candidate],
+    launched: Layout,
+    policy: Policy,
+    need: Callable[[int], int],
+    chain: Chain | None = None,
 ) -> Placement:
-    """Form replicas, of which none is larger than the largest at launch. The rest are spares.
+    """Form groups, of which none is larger than the largest at launch. The rest are spares.
 
     Args:
-        need: The most bytes that a rank holds at a given degree.
+        need: The most bytes that a rank holds at a given degree, in a job without stages.
+        chain: The model, in a job with stages.
     """
+    groups, sound, causes = _form_groups(candidates, launched), {}, {}
+    for id, (group, first) in enumerate(zip(groups, launched.degrees, strict=True)):
+        if cause := _why_dropped(group, first, policy) or (
+            not chain and _why_too_small(group, first, need)
+        ):
+            causes[id] = cause
+        else:
+            sound[id] = group
+    if not chain:
+        replicas = {id: [Stage(id, _in_shard_order(group))] for id, group in sound.items()}
+        return Placement(replicas, causes, {})
+
+    may_recut = policy.on_failure != "drop"
+    rows = arrange([_describe(*each) for each in sound.items()], launched, chain, may_recut)
+    replicas = {
+        replica_id: [Stage(each.id, _in_shard_order(sound[each.id]), each.chunks) for each in row]
+        for replica_id, row in rows.items()
+    }
+    lack = "its layers fit on no groups that are left" if may_recut else "it lacks a whole stage"
+    dropped = {id: lack for id in range(len(launched.stages)) if id not in rows}
+    used = {group.id for row in rows.values() for group in row}
+    idle = {
+        id: causes.get(id, "no replica has a use for it")
+        for id, group in enumerate(groups)
+        if group and id not in used
+    }
+    return Placement(replicas, dropped, idle)
+
+
+def _form_groups(candidates: Sequence[Candidate], launched: Layout) -> list[list[Candidate]]:
     full = max(launched.degrees)
     groups: list[list[Candidate]] = [[] for _ in launched.degrees]
     for each in sorted(candidates, key=_priority):
-        if each.place.replica_id is None:
+        if each.place.group_id is None:
             near = [group for group in groups if all(_is_near(c, each) for c in group)]
         else:
-            near = [groups[each.place.replica_id]]
+            near = [groups[each.place.group_id]]
         if openings := [group for group in near if len(group) < full]:
             min(openings, key=lambda group: (not group, len(group))).append(each)
+    return groups
 
-    placement = Placement({}, {})
-    for replica_id, (group, first) in enumerate(zip(groups, launched.degrees, strict=True)):
-        if cause := _why_dropped(group, first, policy, need):
-            placement.dropped[replica_id] = cause
-        else:
-            placement.replicas[replica_id] = _in_shard_order(group)
-    return placement
+
+def _describe(id: int, group: Sequence[Candidate]) -> Group:
+    room = min((each.room for each in group if each.room is not None), default=None)
+    _, slot, replica_id = group[0].place  # those that train come first
+    if not slot:
+        return Group(id, len(group), room=room)
+    return Group(id, len(group), replica_id, slot.chunks or (), slot.degree, room)
 
 
 def _priority(candidate: Candidate) -> tuple[bool, bool, int]:
-    return candidate.place.replica_id is None, candidate.place.slot is None, candidate.worker
+    return candidate.place.group_id is None, candidate.place.slot is None, candidate.worker
 
 
 def _is_near(one: Candidate, other: Candidate) -> bool:
     return (one.domain or one.host) == (other.domain or other.host)
 
 
-def _why_dropped(
-    group: Sequence[Candidate], launched: int, policy: Policy, need: Callable[[int], int]
-) -> str | None:
-    degree, rooms = len(group), [each.room for each in group if each.room is not None]
+def _why_dropped(group: Sequence[Candidate], launched: int, policy: Policy) -> str | None:
+    degree = len(group)
     if not group:
         return "it has no worker left"
     if degree < policy.min_tp:
         return f"its degree of {degree} is below min_tp of {policy.min_tp}"
     if degree < policy.least_degree(launched):
         return f"it has {degree} of its workers, and the policy is to drop"
+    return None
+
+
+def _why_too_small(
+    group: Sequence[Candidate], launched: int, need: Callable[[int], int]
+) -> str | None:
+    degree, rooms = len(group), [each.room for each in group if each.room is not None]
     # A degree that is known to work is not put in doubt by an estimate.
     known = min([launched, *(each.place.slot.degree for each in group if each.place.slot)])
     if rooms and degree < known and need(degree) > min(rooms):

@@ -151,7 +151,7 @@ class _Chunks:
             for bucket, place in zip(plan.buckets, places, strict=True)
             for chunk in bucket.chunks
         ]
-        self.depth = LAG * (len(chunks[0][0].route.phases) - 1) + 2
+        self.depth = LAG * (max(len(chunk.route.phases) for chunk, _, _ in chunks) - 1) + 2
         self.count = len(chunks) + self.depth - 1  # of rounds
         slots = [chunk.route.numel for chunk, space, _ in chunks if space == STAGED]
         self.slots_numel = min(len(slots), self.depth) * max(slots, default=0)

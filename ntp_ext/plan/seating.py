@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ntp_ext.plan import placement
 from ntp_ext.plan.layout import Layout
 from ntp_ext.plan.place import Place, Slot
-from ntp_ext.plan.placement import Placement as Seating
 from ntp_ext.plan.placement import Policy
 
 
@@ -20,6 +19,27 @@ class Candidate(NamedTuple):
     domain: str | None = None
 
 
+class Seating(NamedTuple):
+    replicas: dict[int, list[int]]
+    dropped: dict[int, str]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(tuple(map(len, self.replicas.values())))
+
+    @property
+    def workers(self) -> list[int]:
+        return [worker for workers in self.replicas.values() for worker in workers]
+
+    @property
+    def seats(self) -> dict[int, tuple[int, tuple[int, int]]]:
+        return {
+            worker: (home, (len(workers), shard))
+            for home, workers in self.replicas.items()
+            for shard, worker in enumerate(workers)
+        }
+
+
 def choose_seating(
     candidates: Sequence[Candidate], launched: Layout, policy: Policy, need: Callable[[int], int]
 ) -> Seating:
@@ -30,4 +50,5 @@ def choose_seating(
         )
         for worker, host, home, seat, room, gpu, domain in candidates
     ]
-    return placement.choose_placement(renamed, launched, policy, need)
+    chosen = placement.choose_placement(renamed, launched, policy, need)
+    return Seating(chosen.groups, chosen.dropped)

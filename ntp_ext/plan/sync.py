@@ -7,17 +7,22 @@ chunk. A chunk takes these phases:
 
 and back along the same path. Each element is thus summed in one place and then copied, which
 makes all its copies bit-identical.
+
+With stages, each bucket is summed over the groups that hold its layers. The other groups have the
+same chunks, but empty, so that all ranks count their rounds alike.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from ntp_ext.plan.cohorts import WHOLE, Grouping, Share
+from ntp_ext.plan.cohorts import WHOLE, Grouping, Share, choose_grouping
 from ntp_ext.plan.lanes import Lane, LaneFinder
+from ntp_ext.plan.layout import Layout
+from ntp_ext.plan.place import Chunks
 from ntp_ext.plan.tensor import TensorSpec
 
 CUT_ALIGNMENT = 8  # elements: keeps messages on 16-byte boundaries in fp32 and bf16
@@ -28,6 +33,7 @@ SMALL = 1 / 64  # of a chunk: a shorter lane is not sliced, and shorter pieces a
 
 N = TypeVar("N", int, Any)  # or an array
 Transfer = tuple[int, int, int]  # peer rank, offset, elements
+Groups = tuple[int, ...]
 Move = tuple[int, int, int]  # to, from, elements
 
 
@@ -74,6 +80,8 @@ class SyncPlan:
     """Plans one rank's sync. All ranks have as many buckets, chunks and phases, some empty.
 
     Attributes:
+        grouping: With stages, that of one run of layers.
+        domain, hub: The ranks of its group, and those that it all-reduces with.
         small_numel: Pieces up to this size are not worth a message of their own.
         folding: The buckets whose first phase, the sum of partial copies, any rank may have.
     """
@@ -83,6 +91,8 @@ class SyncPlan:
     buckets: list[BucketPlan]
     small_numel: int = 0
     folding: frozenset[int] = frozenset()
+    domain: range = range(0)
+    hub: Sequence[int] = ()
 
     @property
     def routes(self) -> list[Route]:
@@ -91,10 +101,9 @@ class SyncPlan:
     @property
     def network_numel(self) -> float:
         """Count the elements that this rank sends out of its domain in one sync."""
-        layout, hub = self.grouping.layout, len(self.grouping.hub_replicas) or 1
-        domain = layout.ranks(layout.locate(self.rank)[0])
+        hub = len(self.hub) or 1
         return sum(
-            sum(count for peer, _, count in phase.sends if peer not in domain)
+            sum(count for peer, _, count in phase.sends if peer not in self.domain)
             + phase.all_reduce * 2 * (hub - 1) / hub
             for route in self.routes
             for phase in route.phases
@@ -138,25 +147,107 @@ def plan_sync(
     chunk_numel: int,
 ) -> SyncPlan:
     """Plan the sync of `buckets`, which index `specs`, in chunks of about `chunk_numel` a rank."""
-    planner = _Planner(grouping, rank, chunk_numel)
-    plans = [planner.bucket(specs, bucket) for bucket in buckets]
+    groups = tuple(range(len(grouping.layout.degrees)))
+    holders = [groups] * len(buckets)
+    return _plan(specs, buckets, holders, {groups: grouping}, grouping.layout, rank, chunk_numel)
+
+
+def plan_staged_sync(
+    specs: Sequence[TensorSpec],
+    buckets: Sequence[Sequence[int]],
+    layout: Layout,
+    cuts: Sequence[Chunks | None],
+    rank: int,
+    chunk_numel: int,
+) -> SyncPlan:
+    """Plan as `plan_sync` does, where each group has the layers in `cuts`.
+
+    All of a bucket's tensors must have the same `holders_of`.
+    """
+    holders = holders_of([specs[bucket[0]] for bucket in buckets], cuts)
+    # Only groups with the same layers share a cohort, so that a rank is in one hub at the most.
+    groupings = {
+        groups: choose_grouping(
+            Layout(tuple(layout.degrees[group] for group in groups)),
+            [(layout.degrees[group], cuts[group]) for group in groups],
+        )
+        for groups in dict.fromkeys(holders)
+    }
+    return _plan(specs, buckets, holders, groupings, layout, rank, chunk_numel)
+
+
+def holders_of(specs: Sequence[TensorSpec], cuts: Sequence[Chunks | None]) -> list[Groups]:
+    """List the groups that hold each tensor."""
+    found: dict[tuple[int, ...], Groups] = {}
+    for spec in specs:
+        if spec.layers not in found:
+            holding = {chunks for chunks in set(cuts) if spec.is_in(chunks)}
+            found[spec.layers] = tuple(g for g, chunks in enumerate(cuts) if chunks in holding)
+    return [found[spec.layers] for spec in specs]
+
+
+def _plan(
+    specs: Sequence[TensorSpec],
+    buckets: Sequence[Sequence[int]],
+    holders: Sequence[Groups],
+    groupings: Mapping[Groups, Grouping],
+    layout: Layout,
+    rank: int,
+    chunk_numel: int,
+) -> SyncPlan:
+    group, _ = layout.locate(rank)
+    planners = {
+        groups: _Planner(grouping, list(map(layout.ranks, groups)), rank, chunk_numel)
+        for groups, grouping in groupings.items()
+        if group in groups
+    }
+    plans = [
+        planners[groups].bucket(specs, bucket)
+        if groups in planners
+        else _empty_bucket(specs, bucket, groupings[groups], chunk_numel)
+        for bucket, groups in zip(buckets, holders, strict=True)
+    ]
     copied = {i for i, s in enumerate(specs) if s.partial or any(a.readers > 1 for a in s.axes)}
     folding = frozenset(i for i, bucket in enumerate(buckets) if not copied.isdisjoint(bucket))
-    return SyncPlan(grouping, rank, plans, int(chunk_numel * SMALL), folding)
+    hub = max((planner.hub for planner in planners.values()), default=[])
+    grouping = groupings[next(iter(planners or groupings))]
+    small = int(chunk_numel * SMALL)
+    return SyncPlan(grouping, rank, plans, small, folding, layout.ranks(group), hub)
+
+
+def _count_chunks(
+    specs: Sequence[TensorSpec], members: Sequence[int], grouping: Grouping, chunk_numel: int
+) -> int:
+    degree = min(grouping.layout.degrees)
+    return max(1, -(-sum(specs[index].typical_numel(degree) for index in members) // chunk_numel))
+
+
+def _empty_bucket(
+    specs: Sequence[TensorSpec], members: Sequence[int], grouping: Grouping, chunk_numel: int
+) -> BucketPlan:
+    phases = 2 + 2 * len(grouping.hops(0)) + bool(grouping.hub_replicas)
+    chunk = Chunk([], Route(0, 0, (SyncPhase(),) * phases))
+    chunks = [chunk] * _count_chunks(specs, members, grouping, chunk_numel)
+    return BucketPlan(dict.fromkeys(members, 0), 0, chunks)
 
 
 class _Planner:
-    def __init__(self, grouping: Grouping, rank: int, chunk_numel: int) -> None:
-        layout = grouping.layout
-        replica, self._shard = layout.locate(rank)
-        self._layout = layout
+    """Plans buckets that the same groups hold. `domains` has the ranks of each of those."""
+
+    def __init__(
+        self, grouping: Grouping, domains: Sequence[range], rank: int, chunk_numel: int
+    ) -> None:
+        replica = next(index for index, ranks in enumerate(domains) if rank in ranks)
+        self._grouping, self._domains = grouping, domains
         self._chunk_numel = chunk_numel
-        self._domain = layout.ranks(replica)
-        self._degrees = sorted(set(layout.degrees))
+        self._domain = domains[replica]
+        self._shard = rank - self._domain.start
+        self._degrees = sorted(set(grouping.layout.degrees))
         self._own = self._degrees.index(len(self._domain))
         self._finder = LaneFinder(self._degrees, len(self._domain), self._shard)
         self._has_hub = bool(grouping.hub_replicas)
-        self._in_hub = replica in grouping.hub_replicas
+        hub = grouping.hub_replicas if replica in grouping.hub_replicas else ()
+        self.hub = [domains[each][self._shard] for each in hub]
         self._hops = [
             (self._address(hop.up), self._address(hop.down)) for hop in grouping.hops(replica)
         ]
@@ -172,9 +263,10 @@ class _Planner:
             for lane, length in self._finder.runs(specs[index], index):
                 lanes[lane].append(range(numel, numel + length))
                 numel += length
-        busiest = sum(specs[index].typical_numel(self._degrees[0]) for index in members)
         slices: list[list[tuple[Lane, list[range]]]]
-        slices = [[] for _ in range(max(1, -(-busiest // self._chunk_numel)))]
+        slices = [
+            [] for _ in range(_count_chunks(specs, members, self._grouping, self._chunk_numel))
+        ]
         # The sort is stable, so two ranks list the lanes that they exchange in the same order.
         for lane in sorted(lanes, key=lambda lane: not self._speaks_for(lane)):
             step = sum(map(len, lanes[lane]))
@@ -189,7 +281,7 @@ class _Planner:
 
     def _address(self, shares: list[Share]) -> list[tuple[int, int, int, int]]:
         """Return each share as its replica's first rank, the index of its degree, start, stop."""
-        domains = [self._layout.ranks(share.replica) for share in shares]
+        domains = [self._domains[share.replica] for share in shares]
         return [
             (domain.start, self._degrees.index(len(domain)), share.start, share.stop)
             for domain, share in zip(domains, shares, strict=True)
@@ -238,7 +330,7 @@ class _Planner:
         if hops and not self._has_hub:
             phases[-1] = replace(phases[-1], finishes=True)
         if self._has_hub:
-            phases.append(SyncPhase(all_reduce=primary if self._in_hub else 0))
+            phases.append(SyncPhase(all_reduce=primary if self.hub else 0))
         phases += [SyncPhase(down, up) for up, down in [*reversed(hops), (copy_up, copy_down)]]
         return Route(offset, primary, tuple(phases), tuple(each[1:] for each in owned))
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from math import prod
 
 from ntp_ext.plan.axis import Axis
+from ntp_ext.plan.place import Chunks
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """Describes how one parameter is spread over a replica of any degree.
+    """Describes how one parameter is spread over a group of any degree.
 
     Args:
         shape: The unsharded shape, with the dimension that is cut first.
@@ -19,12 +20,15 @@ class TensorSpec:
         partial: Ranks that hold the same element each have a part of its gradient, to be summed.
             Otherwise each has all of it.
         transposed: The plain torch module stores the transpose of `shape`.
+        layers: In a model with stages, those that use it: two for a tied embedding. A group that
+            has none of them holds an empty shard. With no layers, every group holds it.
     """
 
     shape: tuple[int, ...]
     axes: tuple[Axis, ...] = ()
     partial: bool = False
     transposed: bool = False
+    layers: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.axes and sum(axis.size for axis in self.axes) != self.shape[0]:
@@ -42,6 +46,15 @@ class TensorSpec:
     def row_numel(self) -> int:
         return prod(self.shape[1:])
 
+    def is_in(self, chunks: Chunks | None) -> bool:
+        """Tell whether a group with these layers holds it."""
+        if chunks is None or not self.layers:
+            return True
+        return any(start <= layer < stop for layer in self.layers for start, stop in chunks)
+
+    def most_rows(self, degree: int) -> int:
+        return sum(max(map(len, axis.spans(degree))) for axis in self.axes)
+
     def rows(self, degree: int, shard: int) -> list[range]:
         """Return the rows of the unsharded tensor that a shard holds, one range per axis."""
         rows, start = [], 0
@@ -51,8 +64,10 @@ class TensorSpec:
             start += axis.size
         return rows
 
-    def intervals(self, degree: int, shard: int) -> list[range]:
+    def intervals(self, degree: int, shard: int, chunks: Chunks | None = None) -> list[range]:
         """Return a shard's intervals of the flattened tensor, which it stores end to end."""
+        if not self.is_in(chunks):
+            return []
         if not self.axes:
             return [range(self.numel)]
         width = self.row_numel
@@ -65,7 +80,9 @@ class TensorSpec:
         width, lines = self.row_numel, "columns" if self.transposed else "rows"
         return f"{lines} {interval.start // width} to {(interval.stop - 1) // width}"
 
-    def local_shape(self, degree: int, shard: int) -> tuple[int, ...]:
+    def local_shape(self, degree: int, shard: int, chunks: Chunks | None = None) -> tuple[int, ...]:
+        if not self.is_in(chunks):
+            return (0, *self.shape[1:])
         if not self.axes:
             return self.shape
         return (sum(map(len, self.rows(degree, shard))), *self.shape[1:])

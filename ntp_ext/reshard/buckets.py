@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from ntp_ext.layers.sharded import Shard
 from ntp_ext.plan import SyncPlan, fill_buckets
+from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.sync import holders_of
 
 
-def bucket_members(shards: Sequence[Shard], degree: int, numel: int) -> list[list[int]]:
-    """Group parameters into buckets of one dtype, in about the order that backward fills them."""
+def bucket_members(
+    shards: Sequence[Shard], cuts: Sequence[Chunks | None], degree: int, numel: int
+) -> list[list[int]]:
+    """Group parameters into buckets of one dtype and the same holders, in backward's order."""
     specs = [shard.spec for shard in shards]
-    buckets = []
-    for dtype in torch.float32, torch.bfloat16:
-        order = [index for index, shard in enumerate(shards) if shard.parameter.dtype == dtype]
-        buckets += fill_buckets(specs, reversed(order), degree, numel)
-    return sorted(buckets, key=min, reverse=True)
+    holders = holders_of(specs, cuts)
+
+    def earliness(index: int) -> tuple[int, int]:
+        """Put last what several stages share, as it is complete only when all are done."""
+        layers = specs[index].layers
+        return (min(layers) if layers else -1), index
+
+    kinds = defaultdict(list)
+    for index in sorted(range(len(shards)), key=earliness, reverse=True):
+        kinds[shards[index].parameter.dtype].append(index)
+    buckets = [
+        bucket
+        for order in kinds.values()
+        for _, run in groupby(order, holders.__getitem__)
+        for bucket in fill_buckets(specs, run, degree, numel)
+    ]
+    return sorted(buckets, key=lambda bucket: earliness(bucket[-1]), reverse=True)
 
 
 class Buckets:

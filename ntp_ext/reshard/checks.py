@@ -17,6 +17,8 @@ GRADIENT_TOLERANCE = 0.05  # far above what nondeterministic kernels cause, far 
 def check_parameters(shards: Sequence[Shard], job: Job) -> None:
     if not any(shard.parameter.requires_grad for shard in shards):
         raise ValueError("the model has no trainable parameter")
+    if job.launched.has_stages and not any(shard.spec.layers for shard in shards):
+        raise ValueError("the job has stages, and the model is not cut: call cut_into_stages")
     for name, parameter, _ in shards:
         if parameter.device != job.device:
             raise ValueError(f"{name} is on {parameter.device}: call model.to(job.device)")
@@ -56,6 +58,11 @@ def differing_copy(shards: Sequence[Shard], job: Job) -> str | None:
 def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
     """Yield sums of bit patterns, and whether each is one term of a sum over the replica."""
     _, parameter, spec = shard
+    abstention = torch.full((), ABSTAIN, device=job.device), False
+    if not spec.is_in(job.slot.chunks):
+        counts = [1 if axis.readers == 1 else axis.size // axis.block for axis in spec.axes]
+        yield from [abstention] * (sum(counts) or 1)
+        return
     if not spec.axes:
         yield bit_sum(parameter), False
         return
@@ -69,7 +76,7 @@ def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
             if row in span:
                 yield bit_sum(part.narrow(0, row - span.start, axis.block)), False
             else:
-                yield torch.full((), ABSTAIN, device=job.device), False
+                yield abstention
 
 
 def bit_sum(tensor: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class SyncExecutor:
         # A step uses the world only before and after its sync. But the rounds of two models'
         # syncs need not come in one order on all ranks, so only the first may use it.
         peers = job.connect(range(job.layout.world_size)) if job.world.syncs else job.world
-        hub = self._connect_hub(plan)
+        hub = job.connect(plan.hub or [job.rank])
         self._own_groups = [group for group in (peers, hub) if group is not job.world]
         self._transport = transport = peers.transport(hub, schedule.rounds, memory[WIRE])
         self._native = RoundExecutor(
@@ -95,11 +95,6 @@ class SyncExecutor:
     def _run(self, begin: int, end: int, caller: int) -> None:
         with traced("sync", self._job.device):
             self._native.run(begin, end, caller)
-
-    def _connect_hub(self, plan: SyncPlan) -> Communicator:
-        job, hub = self._job, plan.grouping.hub_replicas
-        ranks = [job.layout.ranks(replica)[job.shard] for replica in hub if job.replica in hub]
-        return job.connect(ranks or [job.rank])
 
     def _warm_up(self, rounds: Sequence[Round], peers: Communicator, hub: Communicator) -> None:
         """Connect NCCL's peers now, as a first use in backward would make the host wait."""

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ntp_ext.comm import Job, Refusal
 from ntp_ext.comm.tracing import traced
 from ntp_ext.layers.sharded import shards_of
-from ntp_ext.plan import Grouping, choose_grouping, plan_sync
-from ntp_ext.plan.sync import chunk_size
+from ntp_ext.plan import Grouping, plan_sync
+from ntp_ext.plan.sync import chunk_size, plan_staged_sync
 from ntp_ext.reshard.buckets import Buckets, bucket_members
 from ntp_ext.reshard.checks import check_copies, check_parameters, differs_in_replica
 from ntp_ext.reshard.commit import Sums, Terms, sum_over_ranks
@@ -73,7 +73,6 @@ class ReshardScheduler:
         max_sms: int = 32,
         grouping: Grouping | None = None,
     ) -> None:
-        grouping = grouping or choose_grouping(job.layout)
         with job.control.all_or_none("ReshardScheduler"):
             shards = shards_of(model, job)
             check_parameters(shards, job)
@@ -81,7 +80,9 @@ class ReshardScheduler:
                 raise ValueError(f"wire_dtype must be float32 or bfloat16, not {wire_dtype}")
             if bucket_bytes < 1:
                 raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
-            if grouping.layout != job.layout:
+            if grouping and job.launched.has_stages:
+                raise ValueError("a job with stages takes no grouping, as it has one for each cut")
+            if grouping and grouping.layout != job.layout:
                 raise ValueError(f"the grouping is for layout {grouping.layout}, not {job.layout}")
         job.control.agree(
             "ReshardScheduler",
@@ -98,9 +99,14 @@ class ReshardScheduler:
         self._known = {shard.parameter: shard.parameter.requires_grad for shard in shards}
         self.synced = [shard for shard in shards if shard.parameter.requires_grad]
         specs, numel = [shard.spec for shard in self.synced], max(bucket_bytes // 4, 1)
-        self._members = bucket_members(self.synced, max(job.layout.degrees), numel)
-        chunk = chunk_size(specs, min(job.layout.degrees), numel)
-        plan = plan_sync(specs, self._members, grouping, job.rank, chunk)
+        self._members = bucket_members(self.synced, job.cuts, max(job.layout.degrees), numel)
+        # A rank has only its stage's share of the rounds.
+        chunk = chunk_size(specs, min(job.layout.degrees) * max(job.layout.stages), numel)
+        if grouping:
+            plan = plan_sync(specs, self._members, grouping, job.rank, chunk)
+        else:
+            plan = plan_staged_sync(specs, self._members, job.layout, job.cuts, job.rank, chunk)
+        self._is_held = [spec.is_in(job.slot.chunks) for spec in specs]
         self._plan, self._wire_dtype = plan, wire_dtype
         dtypes = [self.synced[members[0]].parameter.dtype for members in self._members]
         self._executor = SyncExecutor(plan, dtypes, job, wire_dtype, max_sms)
@@ -112,7 +118,11 @@ class ReshardScheduler:
         self._launched = 0
         self._squares: Tensor | float = 0.0  # this rank's term of the squared norm
         # The first gradient of each of these is kept, to see that it really is replicated.
-        self._unverified = {i for i, spec in enumerate(specs) if not (spec.axes or spec.partial)}
+        self._unverified = {
+            index
+            for index, spec in compress(enumerate(specs), self._is_held)
+            if not (spec.axes or spec.partial)
+        }
         self._witnesses: dict[int, Tensor] = {}
         self._hooks = [
             shard.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
@@ -151,7 +161,8 @@ class ReshardScheduler:
         A parameter that got no gradient on any rank keeps `.grad` as None.
 
         Args:
-            loss: This replica's term of the loss, to be summed with the others'.
+            loss: This replica's term of the loss, to be summed with the others'. The last stage's
+                counts.
             max_grad_norm: Scale the gradients down to this global norm, if theirs is finite.
             figures: Gives numbers to sum over all ranks, in an all-reduce that runs anyway. It is
                 called once the whole sync has been started.
@@ -182,7 +193,7 @@ class ReshardScheduler:
                 differs[index] = differs_in_replica(self._witnesses.pop(index), job)
             own: Terms = {
                 "squares": [self._squares],
-                "loss": [loss if job.shard == 0 else 0],
+                "loss": [loss if job.shard == 0 and job.is_last_stage else 0],
                 "used": [shard.parameter.grad is not None for shard in shards],
                 "differs": differs,
             }
@@ -229,10 +240,21 @@ class ReshardScheduler:
         self._seal(index)
         # In one fixed order on all ranks, whatever order the hooks fire in.
         for members in self._members[self._launched :]:
-            if not all(member in self._buckets.sealed for member in members):
+            if not self._is_filled(members, index):
                 break
             self._launched += 1
         self._pacer.offer(self._executor.ready[self._launched])
+
+    def _is_filled(self, members: Sequence[int], latest: int) -> bool:
+        """Tell whether this replica's backward pass is past a bucket, as it has reached `latest`.
+
+        Rounds must not start ahead of an earlier stage's bucket. On a GPU, the gradient that this
+        stage is to send there would queue behind rounds that wait for it.
+        """
+        if self._is_held[members[0]]:
+            return all(member in self._buckets.sealed for member in members)
+        here, there = (self.synced[index].spec.layers for index in (latest, members[-1]))
+        return bool(here) and min(there) > max(here)
 
     def _seal(self, index: int) -> None:
         self._buckets.seal(index)

@@ -14,6 +14,7 @@ from ntp_ext.layers.sharded import Shard, shards_of
 from ntp_ext.native import repack
 from ntp_ext.plan import Slot, TensorSpec
 from ntp_ext.plan.migration import Holding
+from ntp_ext.plan.place import Chunks
 from ntp_ext.plan.sync import Move
 
 
@@ -75,25 +76,28 @@ class ShardedTensors:
             return entry.parameter.detach()
         return self.optimizer.state[entry.parameter][entry.moment]
 
-    def bytes_at(self, degree: int) -> int:
+    def widths(self) -> list[tuple[TensorSpec, int]]:
+        """List all that is kept, gradients too, with the bytes in an element of each."""
+        trained = [shard for shard in self.shards if shard.parameter.requires_grad]
+        entries = [(entry.spec, self.tensor(entry).element_size()) for entry in self.entries()]
+        return entries + [(spec, parameter.element_size()) for _, parameter, spec in trained]
+
+    def bytes_at(self, degree: int, chunks: Chunks | None = None) -> int:
         """Give the most that a rank holds at `degree`, with its gradients."""
-        copies = [(entry.spec, self.tensor(entry).element_size()) for entry in self.entries()]
-        copies += [
-            (s.spec, s.parameter.element_size()) for s in self.shards if s.parameter.requires_grad
-        ]
+        widths = self.widths()
         return max(
-            sum(prod(spec.local_shape(degree, shard)) * width for spec, width in copies)
+            sum(prod(spec.local_shape(degree, shard, chunks)) * width for spec, width in widths)
             for shard in range(degree)
         )
 
     def recut(self, entry: Entry, slot: Slot, kept: Sequence[Move] = ()) -> Tensor:
-        """Give `entry` the shape for `slot`, in its own memory if that has room.
+        """Give `entry` the shape for `slot`, in its own memory if it stays and that has room.
 
         Returns it flattened. Only what `kept` moves is valid.
         """
         shape = entry.spec.local_shape(*slot)
         buffer = self._memory(entry)
-        if prod(shape) <= len(buffer):
+        if prod(shape) <= len(buffer) and entry.spec.is_in(slot.chunks):
             repack(buffer, kept)
         else:
             buffer = self._reallocate(entry, prod(shape), kept)

@@ -61,6 +61,9 @@ class TrainingState:
         skipped = self.last.get("result", {}).get("skipped")
         return self.last.get(NON_FINITE_BEFORE, 0) + (skipped == NON_FINITE) if skipped else 0
 
+    def buffer_versions(self) -> dict[str, tuple[int, int]]:
+        return {name: (id(each), each._version) for name, each in self._model_buffers().items()}
+
     def commit(self, record: dict[str, Any]) -> None:
         """Count a step whose update has been made, or skipped."""
         self.last = record | {NON_FINITE_BEFORE: self.non_finite_steps}

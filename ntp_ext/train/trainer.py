@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,14 @@ from ntp_ext.comm.tracing import traced
 from ntp_ext.data.batch import Batch, digest
 from ntp_ext.data.feed import Batches, Feed, check_order
 from ntp_ext.elastic import Attempt, Elastic
+from ntp_ext.elastic.experts import ExpertTally
 from ntp_ext.errors import Refusal, RolledBack
 from ntp_ext.metrics import Change, Metrics, StepResult
 from ntp_ext.metrics.results import ALREADY_TRAINED
+from ntp_ext.pipeline import forward_backward
 from ntp_ext.plan import Policy
 from ntp_ext.plan.balance import Balance
 from ntp_ext.power import PowerBoost
-from ntp_ext.train.experts import ExpertTally
 from ntp_ext.train.objective import LossFn, choose_objective, loss_and_metrics
 
 
@@ -35,7 +35,8 @@ class Trainer:
     The arguments that are not listed here are those of `Elastic`.
 
     Args:
-        micro_batch: The most samples in one forward pass. By default, a replica's share at launch.
+        micro_batch: The most samples in one forward pass. By default, a replica's share at launch,
+            or with stages, so much of it as gives each stage four micro-batches.
         compute_dtype: bfloat16 runs forward under autocast. Weights and gradients stay fp32.
         balance: May also be "elastic", which leaves what a slow replica cannot take for the next
             step, and needs `run`.
@@ -179,26 +180,18 @@ class Trainer:
 
     def _backward(self, attempt: Attempt) -> None:
         """Run this replica's forward and backward passes."""
-        experts, size = self._experts, self._micro_batch
+
+        def loss_of(batch: Batch) -> Tensor:
+            means = {name: value / attempt.count for name, value in self._forward(batch).items()}
+            attempt.record(**means)
+            return means["loss"]
+
         if not self.model.training:
             self.model.train()
-        with experts.step(attempt):
-            if experts.is_balanced:
-                for batch in islice(attempt.micro_batches(size, sync=False), 1, None):
-                    with torch.no_grad():
-                        self._forward(batch)
-                        experts.look_ahead(batch)
-            for batch in attempt.micro_batches(size):
-                sums = self._forward(batch)
-                means = {name: value / attempt.count for name, value in sums.items()}
-                attempt.record(**means)
-                loss = experts.with_balancing(means["loss"], batch, attempt)
-                with traced("backward", self.job.device):
-                    loss.backward()
+        attempt.forward_backward(loss_of, self._micro_batch)
 
     def _forward(self, batch: Batch) -> dict[str, Tensor]:
         device, autocast = self.job.device, self._compute_dtype != torch.float32
-        self._experts.clear()
         with traced("forward", device), torch.autocast(device.type, torch.bfloat16, autocast):
             own = dict(batch) if isinstance(batch, Mapping) else batch  # the loss may edit it
             return loss_and_metrics(self._loss(self.model, own))
@@ -206,6 +199,11 @@ class Trainer:
     def _mean_loss(self, batches: Iterable[Batch]) -> float:
         job, modes = self.job, {module: module.training for module in self.model.modules()}
         total, tokens, fingerprint = torch.zeros((), dtype=torch.float64, device=job.device), 0, 0
+
+        def loss_of(batch: Batch) -> Tensor:
+            self._experts.clear()
+            return self._forward(batch)["loss"].double()
+
         try:
             self.model.eval()
             gpus = [job.device] * (job.device.type == "cuda")
@@ -213,8 +211,8 @@ class Trainer:
                 for batch in batches:
                     fingerprint = hash((fingerprint, digest(batch)))
                     tokens += int(self._count(batch))
-                    for piece in self._elastic.split(batch, self._micro_batch):
-                        total += self._forward(piece)["loss"]
+                    pieces = self._elastic.split(batch, self._micro_batch)
+                    total += sum(forward_backward(loss_of, pieces, job))
         finally:
             for module, mode in modes.items():
                 module.training = mode

@@ -101,6 +101,7 @@ def held_by(model, job):
     return [
         (name, spec, spec.rows(job.degree, job.shard), parameter.detach().cpu())
         for name, parameter, spec in shards_of(model, job)
+        if spec.is_in(job.slot.chunks)
     ]
 
 

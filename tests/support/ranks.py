@@ -55,7 +55,9 @@ class Ranks:
     nvml: dict | None = None  # the environment of some `Gpus`
     hosts: tuple = ()  # each worker's (host, local rank) among those
 
-    def __call__(self, tp, work, *arguments, timeout=90, heartbeat=30, joiners=0, **options):
+    def __call__(
+        self, tp, work, *arguments, timeout=90, heartbeat=30, joiners=0, interleave=1, **options
+    ):
         """Run `work(job, *arguments, **options)` on each worker. Joiners start with the rest.
 
         If `tp` is a number of workers, they find their layout themselves.
@@ -63,7 +65,7 @@ class Ranks:
         layout = None if isinstance(tp, int) else Layout.of(tp)
         with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
             bound = partial(_call, work, arguments, options)
-            task = partial(self._run, layout, heartbeat, bound, Path(folder))
+            task = partial(self._run, layout, interleave, heartbeat, bound, Path(folder))
             launch = Launch(task, layout.world_size if layout else tp, timeout)
             joins = [pool.submit(_join, launch, timeout) for _ in range(joiners)]
             try:
@@ -77,7 +79,7 @@ class Ranks:
         outcomes.joiners = joined
         return outcomes
 
-    def _run(self, layout, heartbeat, work, folder, member):
+    def _run(self, layout, interleave, heartbeat, work, folder, member):
         if self.nvml:
             host, member.local_rank = (
                 self.hosts[member.worker] if self.hosts else (0, member.worker)
@@ -86,9 +88,11 @@ class Ranks:
         if self.nccl_path:
             os.environ["HOST_NCCL_VERSION"] = str(self.nccl_version)
             set_heartbeat_timeout(member.store, heartbeat)
-            job = Job(member, layout, Backend(torch.device("cpu"), Nccl(self.nccl_path)))
+            job = Job(
+                member, layout, Backend(torch.device("cpu"), Nccl(self.nccl_path)), interleave
+            )
         else:
-            job = start_job(member, layout, self.device, heartbeat)
+            job = start_job(member, layout, self.device, heartbeat, interleave=interleave)
         torch.manual_seed(0)
         with job:
             (folder / str(job.worker)).write_bytes(pickle.dumps(work(job)))

@@ -104,12 +104,12 @@ def place(launched, *candidates, policy=None):
 
 def test_a_new_worker_joins_a_replica_on_its_own_host():
     small, smaller = [("a", 0, (2, 0)), ("a", 0, (2, 1))], [("b", 1, (1, 0))]
-    assert place("3,3", *small, *smaller, ("a", None, None)).replicas == {0: [0, 1, 3], 1: [2]}
-    assert place("3,3", *small, *smaller, ("c", None, None)).replicas == {0: [0, 1], 1: [2]}
-    assert place("3,3", *small, *smaller, ("c", 1, None)).replicas == {0: [0, 1], 1: [2, 3]}
+    assert place("3,3", *small, *smaller, ("a", None, None)).groups == {0: [0, 1, 3], 1: [2]}
+    assert place("3,3", *small, *smaller, ("c", None, None)).groups == {0: [0, 1], 1: [2]}
+    assert place("3,3", *small, *smaller, ("c", 1, None)).groups == {0: [0, 1], 1: [2, 3]}
 
 
 def test_a_new_host_takes_the_place_of_a_lost_one():
     newcomers = [("c", None, None)] * 3
     placement = place("2,2", ("a", 0, (2, 0)), ("a", 0, (2, 1)), *newcomers)
-    assert placement.replicas == {0: [0, 1], 1: [2, 3]}
+    assert placement.groups == {0: [0, 1], 1: [2, 3]}

@@ -19,11 +19,14 @@ def join(
     replica: Annotated[
         int | None, typer.Option(help="By index at launch.", show_default="one on this host")
     ] = None,
+    group: Annotated[
+        int | None, typer.Option(help="With stages, in place of --replica: as `status` numbers it.")
+    ] = None,
     gpu: Annotated[
         int | None, typer.Option(help="Its local rank.", show_default="the first one free")
     ] = None,
 ) -> None:
-    """Add a worker on this host to a running job. If no replica has room, it waits as a spare."""
+    """Add a worker on this host to a running job. If no group has room, it waits as a spare."""
     from ntp_ext.cli.remote import Remote
 
     with relayed_console(), one_line_errors():
@@ -33,5 +36,5 @@ def join(
                 raise ValueError("say what the worker is to run: ntp-ext join JOB -- SCRIPT ...")
             out = f"--out={Path(job).absolute()}"
             program = ["-P", "-m", "ntp_ext", "train", *remote.record.arguments(), out]
-        code = remote.join(program, replica, gpu)
+        code = remote.join(program, replica, group, gpu)
     raise typer.Exit(code)

@@ -1,5 +1,6 @@
 """`ntp-ext report`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from html import escape
@@ -11,6 +12,7 @@ import typer
 from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.cli.render import answers
 from ntp_ext.cli.render.answers import JsonOption, Rows, listed, printable
+from ntp_ext.plan import Layout
 
 if TYPE_CHECKING:
     from ntp_ext.metrics.history import History
@@ -105,7 +107,7 @@ def _tables(answer: dict[str, Any]) -> Iterator[Rows]:
         ["after step", "layout", "stall", "undone steps", "redoing", "moved", "cause"],
         [
             [
-                *(f"{change['step']:,}", listed(change["tp"]), f"{change['stall_seconds']:,.2f} s"),
+                *(f"{change['step']:,}", _layout(change), f"{change['stall_seconds']:,.2f} s"),
                 *(f"{change['undone_steps']:,}", f"{change['redo_seconds']:,.2f} s"),
                 f"{change['moved_bytes'] / 1e6:,.1f} MB",
                 "; ".join(change["causes"] or ["start"])
@@ -114,6 +116,18 @@ def _tables(answer: dict[str, Any]) -> Iterator[Rows]:
             for change in answer["changes"]
         ],
         words=(1, 6),
+    )
+
+
+def _layout(change: dict[str, Any]) -> str:
+    layout = Layout(tuple(change["tp"]), tuple(change["stages"]))
+    if not layout.has_stages:
+        return listed(layout.degrees)
+    kinds = Counter(str(layout).split(","))
+    return (
+        str(layout)
+        if len(layout.degrees) <= 12
+        else ", ".join(f"{n:,} of {k}" for k, n in kinds.most_common())
     )
 
 

@@ -10,6 +10,7 @@ from rich.table import Table
 from ntp_ext.cli.commands import JobArgument
 from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.cli.render.answers import JsonOption
+from ntp_ext.plan.place import describe_chunks
 
 
 def status(
@@ -30,12 +31,12 @@ def status(
         return
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(f"step {steps:,}; layout {state.tp}, launched at {state.launched}")
-    table = Table("worker", "replica", "shard", "host", "local rank", "pid", box=None)
+    places = ["replica", *["stage", "group", "layers"] * ("/" in state.launched), "shard"]
+    table = Table("worker", *places, "host", "local rank", "pid", box=None)
     for each in state.workers:
-        place = (
-            "" if each.replica is None else each.replica,
-            "spare" if each.shard is None else each.shard,
-        )
+        cells = each._asdict() | {"layers": describe_chunks(each.layers or ())}
+        cells["shard"] = "spare" if each.shard is None else each.shard
+        place = ("" if cells[name] is None else cells[name] for name in places)
         table.add_row(*map(str, (each.worker, *place, each.host, each.local_rank, each.pid)))
     console.print(table)
     for line in (*state.dropped, *deaths):

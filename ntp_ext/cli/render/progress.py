@@ -15,6 +15,7 @@ from rich.segment import ControlType
 from ntp_ext.comm import Job
 from ntp_ext.data.samples import Samples
 from ntp_ext.metrics import Change, StepResult
+from ntp_ext.plan.place import describe_chunks
 
 LINES = 15  # in a log file, where there is no bar, or one every `QUIET_SECONDS`
 QUIET_SECONDS = 30
@@ -58,7 +59,11 @@ class Display:
             f"layout {job.layout} ({backend}); {len(samples):,} samples, "
             f"{samples.token_count:,} tokens; {self._steps:,} steps"
         )
-        if len(job.layout.degrees) == 1 < job.degree:
+        for row in dict.fromkeys(job.layout.replicas) if job.chain else ():
+            groups = job.layout.groups(job.layout.replicas.index(row))
+            layers = " / ".join(describe_chunks(job.cuts[group] or ()) for group in groups)
+            self.say(f"a replica at {'/'.join(map(str, row))} has layers {layers}")
+        if len(job.layout.stages) == 1 < job.layout.world_size:
             self.say("with one replica, a death goes back to the last checkpoint")
 
     def say(self, text: str) -> None:

@@ -65,7 +65,7 @@ class Record:
         own = {
             name: SETTINGS[name].convert(value) if SETTINGS[name].is_repeated else value
             for name, value in self.flags.items()
-            if name in SETTINGS and name != "tp"
+            if name in SETTINGS and name != "tp" and not (name == "pp" and "tp" in given)
         }
         return replace(Settings.of(given, **own), revision=self._revision(given))
 

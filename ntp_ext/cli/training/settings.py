@@ -37,9 +37,12 @@ class RunSettings:
     resume: bool = setting(False, "Go on with the run in --out.", recorded=False)
     tp: str | None = setting(
         None,
-        "Each replica's degree.",
+        "Each replica's degree, as 8,7 or 8x64, or its stages', as 8/8,8/7.",
         shown=f"a replica per NVLink domain; on CPU and in the demo, {DEMO_TP}",
         per_host=True,
+    )
+    pp: int | None = setting(
+        None, "Give each replica of --tp so many stages.", shown="as --tp says", least=1
     )
     steps: int | None = setting(
         None, "Optimizer steps.", shown=f"one pass over --data, or else {DEMO_STEPS}", least=1
@@ -188,8 +191,12 @@ class PerformanceSettings:
     """Says how memory, computation and bandwidth are traded for each other."""
 
     micro_batch: int | None = setting(
-        None, "The most samples in one forward pass.", shown="a replica's share at launch", least=1
+        None,
+        "The most samples in one forward pass.",
+        shown="a replica's share at launch; with stages, 4 passes a stage",
+        least=1,
     )
+    interleave: int = setting(1, "Chunks of layers in a stage. More shrink the bubble.", least=1)
     sequence_parallel: bool = setting(False, "Split activations between layers by token.")
     recompute: bool = setting(False, "Run each block again in backward, to save memory.")
     compile: bool = setting(False, "Compile each block with torch.compile.")

@@ -21,6 +21,8 @@ from ntp_ext.models.origin import is_tokenizers, read_side_files, side_files, wr
 from ntp_ext.models.pretrained import blank_model, default_kernels
 from ntp_ext.models.repository import CONFIG, GENERATION, Repository, downloading
 from ntp_ext.models.weight_files import find_weights
+from ntp_ext.plan import Layout
+from ntp_ext.plan.stages import check_stages
 
 PIECES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
 VOCABULARIES = "tokenizer.json", "tekken.json", "vocab.json", *PIECES, "tiktoken.model"
@@ -49,27 +51,30 @@ class Source:
             self.tokenizer.save_pretrained(target)
 
 
-def read_source(settings: Settings, member: Member | None = None) -> Source:
+def read_source(settings: Settings, layout: Layout | None, member: Member | None = None) -> Source:
     """Read all but the weights, and download those if the run needs them.
 
     Args:
         member: If the job has already formed, in which case all its workers call this.
     """
+    stages = max(layout.stages) if layout else settings.pp or 1
     if member:
         with downloading(settings.model, member):
             member.control.barrier("train")  # or a quick worker would not wait for a slow one
-            return _read(settings, member)
-    return _read(settings, None)
+            return _read(settings, stages, member)
+    return _read(settings, stages, None)
 
 
-def _read(settings: Settings, member: Member | None) -> Source:
+def _read(settings: Settings, stages: int, member: Member | None) -> Source:
     name = settings.model
     if settings.revision is not None and (name is None or Path(name).exists()):
         raise ValueError("--revision is for a --model on the Hub")
     if name is None:
+        check_stages(demo.config().num_hidden_layers, stages, settings.interleave)
         return Source(demo.config(), demo.tokenizer())
     repository = _open(name, settings.revision, member)
     config, tokenizer = _read_config(repository), _read_tokenizer(repository)
+    check_stages(config.num_hidden_layers, stages, settings.interleave)  # before a long download
     with loading("weights", name):
         if GENERATION in repository.sizes:
             repository.get(GENERATION)

@@ -59,7 +59,7 @@ def rehearse(settings: Settings) -> int:
     from ntp_ext.cli.training.inputs import read_inputs
     from ntp_ext.cli.training.source import read_source
 
-    inputs = read_inputs(settings, read_source(settings))
+    inputs = read_inputs(settings, read_source(settings, layout))
     inputs.check_resume(settings, records)
     settings.failures(size, inputs.steps(settings))
     preview(settings, layout, inputs)
@@ -72,7 +72,7 @@ def _choose_layout(settings: Settings, records: list[Record]) -> tuple[Layout | 
     gpus = count_gpus(kind) if settings.model else 0  # the demo is to show two replicas
     default = records[0].layout if records else None if gpus else DEMO_TP
     tp = default if settings.tp is None else settings.tp
-    layout = None if tp is None else Layout.of(tp)
+    layout = None if tp is None else Layout.of(tp, settings.pp)
     size = layout.world_size if layout else gpus
     if layout and min(layout.degrees) < settings.min_tp:
         raise ValueError(f"layout {layout} starts below min_tp of {settings.min_tp}")
@@ -103,7 +103,7 @@ def _start_workers(settings: Settings) -> int:
         from ntp_ext.cli.training.source import read_source
         from ntp_ext.cli.training.worker import run_rank
 
-        inputs = read_inputs(settings, read_source(settings))
+        inputs = read_inputs(settings, read_source(settings, layout))
         inputs.check_resume(settings, records)
         work = partial(run_rank, settings, layout, inputs)
         return Launch(work, size, settings.timeout).run()
@@ -120,7 +120,7 @@ def _read_and_train(settings: Settings, has_out: bool, member: Member) -> None:
         settings = replace(settings, out=Path(control.broadcast(str(settings.out.absolute()))))
     with ExitStack() as stack:
         with control.all_or_none("train"):
-            layout = None if settings.tp is None else Layout.of(settings.tp)
+            layout = None if settings.tp is None else Layout.of(settings.tp, settings.pp)
             folder = RunFolder(settings.out)
             if member.joiner:
                 records = [folder.read_record()]
@@ -128,7 +128,7 @@ def _read_and_train(settings: Settings, has_out: bool, member: Member) -> None:
                 stack.enter_context(folder.held())
                 records = folder.check(settings)
         with control.all_or_none("train"):
-            source = read_source(settings, member)
+            source = read_source(settings, layout, member)
         with control.all_or_none("train"):
             inputs = read_inputs(settings, source)
             if control.rank == 0:

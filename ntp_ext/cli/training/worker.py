@@ -34,7 +34,11 @@ from ntp_ext.train import Trainer
 def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, member: Member) -> None:
     folder = RunFolder(settings.out)
     steps = inputs.steps(settings)
-    job = start_job(member, layout, settings.device, settings.heartbeat_timeout, settings.policy)
+    job = start_job(
+        *(member, layout, settings.device, settings.heartbeat_timeout, settings.policy),
+        pp=settings.pp,
+        interleave=settings.interleave,
+    )
     with job, Display(job.worker, steps) as display:
         torch.manual_seed(settings.seed)
         with job.control.all_or_none("train"):
@@ -149,7 +153,8 @@ def _failing(achieved: str) -> Iterator[None]:
 def _record(settings: Settings, layout: Layout | None, inputs: Inputs, job: Job) -> Record:
     # With the workers that were left out, whose GPUs may be sound again at a resume.
     launched = job.member.log.launched
-    tp = layout or (job.layout if job.layout.world_size == launched else launched)
+    whole = "/".join([str(launched // (settings.pp or 1))] * (settings.pp or 1))
+    tp = layout or (job.layout if job.layout.world_size == launched else whole)
     flags = settings.recorded() | {"revision": inputs.source.commit}
     return Record(flags, inputs.checksum(), str(tp))
 

@@ -85,11 +85,14 @@ def _maps(history: History, end: float) -> dict[str, NDArray[np.float64]]:
     changes, steps = history.changes, history.steps
     moments = (np.arange(COLUMNS) + 0.5) * end / COLUMNS
     shape = 1 + max(max(change.replicas) for change in changes), COLUMNS
-    maps = {title: np.full(shape, np.nan) for title in ("Degree of each replica", *MAPS.values())}
+    has_stages = any(change.layout.has_stages for change in changes)
+    size = "Ranks of each replica" if has_stages else "Degree of each replica"
+    ranks = [list(map(sum, change.layout.replicas)) for change in changes]
+    maps = {title: np.full(shape, np.nan) for title in (size, *MAPS.values())}
     began = np.searchsorted([change.at for change in changes], moments, side="right") - 1
     running = np.searchsorted(_column(steps, "at"), moments)
     for column, (index, step) in enumerate(zip(began, running, strict=True)):
-        maps["Degree of each replica"][changes[index].replicas, column] = changes[index].tp
+        maps[size][changes[index].replicas, column] = ranks[index]
         # A step is logged at its end, and one that a change cut short is not.
         if step < len(steps) and steps[step].replicas is changes[index].replicas:
             for key, title in MAPS.items():

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ntp_ext.comm import Job
 from ntp_ext.data.batch import Batch
-from ntp_ext.elastic import Attempt
 from ntp_ext.layers import ParallelExperts
 from ntp_ext.layers.balancing import balanced_layers, loss_term, take_routing
 
@@ -27,7 +26,7 @@ class ExpertTally:
         self._experts = [m for m in model.modules() if isinstance(m, ParallelExperts)]
         self._balanced = balanced_layers(model)
         self._picks = torch.zeros(0)
-        self._is_summed = False
+        self._is_summed = True
 
     @property
     def is_balanced(self) -> bool:
@@ -52,38 +51,36 @@ class ExpertTally:
         for experts in self._experts:
             experts.load = torch.zeros_like(experts.load)
 
-    @contextmanager
-    def step(self, attempt: Attempt) -> Iterator[None]:
-        self._is_summed = False
+    @property
+    def load(self) -> int:
+        """Count the rows that this rank's experts have taken in the last forward pass."""
+        return sum(int(experts.load) for experts in self._experts)
+
+    def begin(self) -> None:
         if self._balanced:
             self._picks = torch.zeros(self._balanced[0].experts.axis.size, device=self._job.device)
-        with self.deferred():
-            yield
-        if self._balanced:
-            self._sum_picks(attempt)  # for a replica that had no sample
+            self._is_summed = False
 
-    def look_ahead(self, batch: Batch) -> None:
-        """Count the choices of a forward pass without gradients. All but the first need one."""
-        self._picks += take_routing(self._balanced, _mask(batch)).picks
-
-    def with_balancing(self, loss: Tensor, batch: Batch, attempt: Attempt) -> Tensor:
-        """Add the balancing loss of a forward pass that is trained on, and count its load."""
-        attempt.expert_load += sum(int(experts.load) for experts in self._experts)
-        if not self._balanced:
-            return loss
-        routing = take_routing(self._balanced, _mask(batch))
+    def take(self, batch: Batch) -> Tensor | None:
+        """Give the last forward pass's summed probabilities, and until the sum, count its picks."""
+        layers = [each for each in self._balanced if each.routing or self._job.stages == 1]
+        if not layers:
+            return None
+        routing = take_routing(layers, _mask(batch))
         if not self._is_summed:
             self._picks += routing.picks
-        term = loss_term(routing.probability, self._sum_picks(attempt), self._balanced[0].top_k)
-        attempt.record(balancing_loss=term)
-        return loss + self._balanced[0].balancing * term
+        return routing.probability
 
-    def _sum_picks(self, attempt: Attempt) -> Tensor:
+    def sum_picks(self) -> None:
+        """Sum the picks over the job, unless that is done. All ranks call this."""
         if not self._is_summed:
-            with attempt.untimed():
-                self._job.world.all_reduce(self._picks.zero_() if self._job.shard else self._picks)
+            self._job.world.all_reduce(self._picks.zero_() if self._job.shard else self._picks)
             self._is_summed = True
-        return self._picks
+
+    def term(self, probability: Tensor) -> tuple[Tensor, float]:
+        """Give a pass's term of the balancing loss, and that loss's coefficient."""
+        layer = self._balanced[0]
+        return loss_term(probability, self._picks, layer.top_k), layer.balancing
 
 
 def _mask(batch: Batch) -> Tensor | None:

@@ -129,7 +129,8 @@ class Attempt:
         with experts.deferred():
             if experts.is_balanced:
                 self._look_ahead(pieces, loss_fn)
-            Passes(self._job, len(pieces), forward, around, balancing, self.untimed).run()
+            job, scheduler = self._job, self._scheduler
+            Passes(job, len(pieces), forward, around, scheduler, balancing, self.untimed).run()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -198,7 +199,7 @@ class Attempt:
         experts.begin()
         self._is_looking_ahead = True
         with torch.no_grad():
-            Passes(self._job, len(ahead), forward, around, count, self.untimed).run()
+            Passes(self._job, len(ahead), forward, around, None, count, self.untimed).run()
         self._is_looking_ahead = False
         if len(ahead) == len(pieces):
             with self.untimed():

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ntp_ext.comm import Job
 from ntp_ext.comm.tracing import traced
@@ -25,6 +25,7 @@ Context = AbstractContextManager[object]
 
 class Scheduler(Protocol):
     def no_sync(self) -> Context: ...
+    def pass_layer(self, layer: int) -> None: ...
 
 
 def forward_backward(
@@ -47,7 +48,7 @@ def forward_backward(
     def around(index: int) -> Context:
         return scheduler.no_sync() if scheduler and index < len(batches) - 1 else nullcontext()
 
-    return Passes(job, len(batches), lambda index: loss_fn(batches[index]), around).run()
+    return Passes(job, len(batches), lambda index: loss_fn(batches[index]), around, scheduler).run()
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Passes:
     Args:
         forward: Gives a micro-batch's loss, by its index.
         around: Wraps each pass of a micro-batch.
+        scheduler: Told how far each backward pass has got.
         side_loss: Called after each forward pass, on any stage, for a further term to train on.
         waiting: Wraps each exchange with other stages.
     """
@@ -65,6 +67,7 @@ class Passes:
     count: int
     forward: Callable[[int], Any]
     around: Callable[[int], Context]
+    scheduler: Scheduler | None = None
     side_loss: Callable[[int], Tensor | None] = lambda _: None
     waiting: Callable[[], Context] = nullcontext
 
@@ -114,11 +117,14 @@ class Passes:
 
     def _visit(self, each: Pass, turn: Turn) -> Visit | None:
         job = self.job
-        if job.stages == 1 or not job.slot.chunks:
+        if not (layers := self._layers(each)):
             return None
-        start, stop = job.slot.chunks[each.chunk // job.stages]
         is_last = each.chunk == job.stages * job.interleave - 1
-        return Visit(start, stop, is_last, partial(self._receive, each, turn))
+        return Visit(*layers, is_last, partial(self._receive, each, turn))
+
+    def _layers(self, each: Pass) -> tuple[int, int] | None:
+        job, chunks = self.job, self.job.slot.chunks
+        return chunks[each.chunk // job.stages] if chunks and job.stages > 1 else None
 
     def _receive(self, each: Pass, turn: Turn, boundary: Boundary) -> Tensor:
         self._boundaries[each.micro_batch] = boundary
@@ -129,16 +135,16 @@ class Passes:
 
     def _backward(self, each: Pass) -> None:
         (output, side), gradient = self._graphs.pop(each), self._inputs.pop(each, None)
+        scheduler, layers = self.scheduler, self._layers(each)
+        if scheduler and layers:
+            scheduler.pass_layer(layers[1])
         with traced("backward", self.job.device):
             if gradient is None:
                 (output if side is None else output + side).backward()
-                return
-            # A first stage that is frozen has nothing to learn.
-            roots: list[Any] = [(output, gradient)] if output else []
-            if side is not None and side.requires_grad:
-                roots.append((get_gradient_edge(side), torch.ones_like(side)))
-            if roots:
-                torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
+            else:
+                _backward_from(output, gradient, side)
+        if scheduler and layers:
+            scheduler.pass_layer(layers[0])
 
     def _exchange(self, turn: Turn) -> None:
         if not (turn.sends or turn.receives):
@@ -158,6 +164,14 @@ class Passes:
             job.pipeline.exchange(sends, receives)
             for each, own in slices.items():
                 self._inputs[each] = self._boundaries[each.micro_batch].assemble(own)
+
+
+def _backward_from(edge: GradientEdge | None, gradient: Tensor, side: Tensor | None) -> None:
+    roots = {edge: gradient} if edge else {}  # a first stage that is frozen has no graph
+    if side is not None and side.requires_grad:
+        roots[get_gradient_edge(side)] = torch.ones_like(side)
+    if roots:
+        torch.autograd.backward(list(roots), list(roots.values()))
 
 
 class _Arrival(torch.autograd.Function):

@@ -73,7 +73,7 @@ class _Arranger:
         peers = defaultdict(list)
         for id in sorted(self._rows, key=self._health):
             for index, group in enumerate(self._rows[id]):
-                if group.chunks:
+                if group.chunks != ((0, self._chain.layers),):  # or it is a replica by itself
                     peers[group.chunks].append((self._rows[id], index))
         for places in peers.values():
             wanted = sorted(row[index].degree for row, index in places)
@@ -90,13 +90,12 @@ class _Arranger:
         """Give a replica as many idle groups as it lacks, or as many as let its layers fit."""
         row, taken = self._rows[id], list[Group]()
 
-        def preference(group: Group) -> tuple[bool, int, bool, bool]:
+        def preference(group: Group) -> tuple[int, bool, bool, bool]:
             is_held = any(group.chunks == each.chunks for each in row + taken)
-            return group.replica_id != id, -group.degree, is_held, not group.chunks
+            return -group.degree, is_held, group.replica_id != id, not group.chunks
 
         for _ in range(min(self._launched.stages[id] - len(row), len(self._idle))):
             taken.append(min((each for each in self._idle if each not in taken), key=preference))
-        taken.sort(key=lambda group: -group.degree)
         while taken and not self._settle(id, row + taken):
             taken.pop()
         row += taken

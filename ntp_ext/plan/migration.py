@@ -119,9 +119,9 @@ def plan_migration(
     @cache
     def donors(layers: tuple[int, ...]) -> list[int | None]:
         """List the domains that take turns to give some layers: idle ones, if any has them."""
-        spec = TensorSpec((), layers=layers)
+        spec = TensorSpec((1,), layers=layers)
         slots = {domain: parties[domains[domain][0]].holding.slot(0) for domain in others}
-        able = [domain for domain, slot in slots.items() if not slot or spec.is_in(slot.chunks)]
+        able = [domain for domain, slot in slots.items() if not slot or spec.intervals(*slot)]
         return ([domain for domain in able if domain not in busy] or able)[:DONOR_DOMAINS]
 
     def offers(index: int, worker: int) -> Iterator[Offer[int]]:

@@ -21,11 +21,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ntp_ext.plan.sync import CUT_ALIGNMENT, TENSOR_ALIGNMENT, Route, SyncPlan, round_up
+from ntp_ext.plan.sync import CUT_ALIGNMENT, LAG, TENSOR_ALIGNMENT, Route, SyncPlan, round_up
 
 Rows = NDArray[np.int64]
 
-LAG = 2  # rounds from one phase of a chunk to its next
 # A rank's two flat buffers. The first has the wire's type, with the scratch after its buckets.
 # Buckets of another type are in the second, and their chunks are cast to a slot in the scratch.
 WIRE, STAGED = 0, 1

@@ -9,7 +9,8 @@ and back along the same path. Each element is thus summed in one place and then 
 makes all its copies bit-identical.
 
 With stages, each bucket is summed over the groups that hold its layers. The other groups have the
-same chunks, but empty, so that all ranks count their rounds alike.
+same chunks, but empty, so that all ranks count their rounds alike. No round has chunks of
+different holders: a stage can then finish its part without waiting for another's backward pass.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from ntp_ext.plan.tensor import TensorSpec
 CUT_ALIGNMENT = 8  # elements: keeps messages on 16-byte boundaries in fp32 and bf16
 TENSOR_ALIGNMENT = 64  # elements: optimizer kernels take their fast path on aligned gradients
 CHUNKS_PER_BUCKET = 4  # at the most
+LAG = 2  # rounds from one phase of a chunk to its next
 ROUNDS = 96  # about what a large model's sync takes
 SMALL = 1 / 64  # of a chunk: a shorter lane is not sliced, and shorter pieces are packed together
 
@@ -201,12 +203,18 @@ def _plan(
         for groups, grouping in groupings.items()
         if group in groups
     }
-    plans = [
-        planners[groups].bucket(specs, bucket)
-        if groups in planners
-        else _empty_bucket(specs, bucket, groupings[groups], chunk_numel)
-        for bucket, groups in zip(buckets, holders, strict=True)
-    ]
+    lengths = {k: 2 + 2 * len(v.hops(0)) + bool(v.hub_replicas) for k, v in groupings.items()}
+    plans = []
+    for bucket, groups, following in zip(buckets, holders, [*holders[1:], None], strict=True):
+        grouping, phases = groupings[groups], lengths[groups]
+        empty = Chunk([], Route(0, 0, (SyncPhase(),) * phases))
+        if groups in planners:
+            plans.append(planners[groups].bucket(specs, bucket))
+        else:
+            chunks = [empty] * _count_chunks(specs, bucket, grouping, chunk_numel)
+            plans.append(BucketPlan(dict.fromkeys(bucket, 0), 0, chunks))
+        if following not in (groups, None):
+            plans[-1].chunks.extend([empty] * LAG * (phases - 1))
     copied = {i for i, s in enumerate(specs) if s.partial or any(a.readers > 1 for a in s.axes)}
     folding = frozenset(i for i, bucket in enumerate(buckets) if not copied.isdisjoint(bucket))
     hub = max((planner.hub for planner in planners.values()), default=[])
@@ -220,15 +228,6 @@ def _count_chunks(
 ) -> int:
     degree = min(grouping.layout.degrees)
     return max(1, -(-sum(specs[index].typical_numel(degree) for index in members) // chunk_numel))
-
-
-def _empty_bucket(
-    specs: Sequence[TensorSpec], members: Sequence[int], grouping: Grouping, chunk_numel: int
-) -> BucketPlan:
-    phases = 2 + 2 * len(grouping.hops(0)) + bool(grouping.hub_replicas)
-    chunk = Chunk([], Route(0, 0, (SyncPhase(),) * phases))
-    chunks = [chunk] * _count_chunks(specs, members, grouping, chunk_numel)
-    return BucketPlan(dict.fromkeys(members, 0), 0, chunks)
 
 
 class _Planner:

@@ -42,7 +42,8 @@ class Buckets:
     """Makes each `.grad` a view into a bucket, and notices a loop that misuses one.
 
     Attributes:
-        sealed: For each gradient that is ready to be synced, the version that it had then.
+        sealed: For each gradient that is ready to be synced, the version that it had then, and
+            whether it had come.
     """
 
     def __init__(self, shards: Sequence[Shard], plan: SyncPlan, buffers: list[Tensor]) -> None:
@@ -54,8 +55,8 @@ class Buckets:
                 parameter = shards[index].parameter
                 view = buffer.narrow(0, offset, parameter.numel()).view_as(parameter)
                 self.views[index] = view.data  # with a version counter of its own
-        self.sealed: dict[int, int] = {}
-        self._summed: dict[int, int] = {}  # likewise, for the last step's results
+        self.sealed: dict[int, tuple[int, bool]] = {}
+        self._summed: dict[int, int] = {}  # the versions of the last step's results
 
     def attach(self, index: int, accumulated: bool) -> None:
         """Move a gradient into its bucket. `zero_grad` drops it, so this happens every step."""
@@ -77,12 +78,15 @@ class Buckets:
             )
 
     def seal(self, index: int) -> None:
-        self.sealed[index] = self.views[index]._version
+        self.sealed[index] = (
+            self.views[index]._version,
+            self._shards[index].parameter.grad is not None,
+        )
 
     def check_untouched(self) -> None:
-        for index, version in self.sealed.items():
+        for index, (version, has_come) in self.sealed.items():
             (name, parameter, _), view = self._shards[index], self.views[index]
-            if parameter.grad is not view or view._version != version:
+            if parameter.grad is not (view if has_come else None) or view._version != version:
                 raise RuntimeError(
                     f"the gradient of {name} was changed while it was being synced: "
                     "scale the loss before backward(), or change gradients after finish()"

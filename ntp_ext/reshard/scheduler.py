@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -106,7 +106,6 @@ class ReshardScheduler:
             plan = plan_sync(specs, self._members, grouping, job.rank, chunk)
         else:
             plan = plan_staged_sync(specs, self._members, job.layout, job.cuts, job.rank, chunk)
-        self._is_held = [spec.is_in(job.slot.chunks) for spec in specs]
         self._plan, self._wire_dtype = plan, wire_dtype
         dtypes = [self.synced[members[0]].parameter.dtype for members in self._members]
         self._executor = SyncExecutor(plan, dtypes, job, wire_dtype, max_sms)
@@ -120,8 +119,8 @@ class ReshardScheduler:
         # The first gradient of each of these is kept, to see that it really is replicated.
         self._unverified = {
             index
-            for index, spec in compress(enumerate(specs), self._is_held)
-            if not (spec.axes or spec.partial)
+            for index, spec in enumerate(specs)
+            if spec.is_in(job.slot.chunks) and not (spec.axes or spec.partial)
         }
         self._witnesses: dict[int, Tensor] = {}
         self._hooks = [
@@ -148,6 +147,17 @@ class ReshardScheduler:
             yield
         finally:
             self._syncing = before
+
+    def pass_layer(self, layer: int) -> None:
+        """Note that this replica's backward pass is through with `layer` and all after it.
+
+        Rounds never start ahead of an earlier stage's layers. On a GPU, the gradient that is sent
+        to that stage would queue behind rounds that wait for it.
+        """
+        if self._syncing:
+            starts = (min(shard.spec.layers, default=-1) for shard in self.synced)
+            self._seal_rest(index for index, start in enumerate(starts) if start >= layer)
+            self._executor.release(self._ready_rounds())
 
     def finish(
         self,
@@ -178,9 +188,7 @@ class ReshardScheduler:
         """Start all of the sync that backward has not. This is the first part of `finish`."""
         self._check_usable()
         self._buckets.check_untouched()
-        for index in self._buckets.views.keys() - self._buckets.sealed.keys():
-            self._buckets.attach(index, accumulated=False)
-            self._seal(index)
+        self._seal_rest(self._buckets.views)
         self._pacer.end_step()
         self._squares = self._executor.drain()
 
@@ -237,24 +245,24 @@ class ReshardScheduler:
         if notify := self.on_sync:
             self.on_sync = None
             notify()
-        self._seal(index)
+        # What several chunks share may get more, here or on an earlier stage: see `pass_layer`.
+        if self._job.stages == 1 or len(self.synced[index].spec.layers) == 1:
+            self._seal(index)
+        self._pacer.offer(self._ready_rounds())
+
+    def _ready_rounds(self) -> int:
         # In one fixed order on all ranks, whatever order the hooks fire in.
         for members in self._members[self._launched :]:
-            if not self._is_filled(members, index):
+            if not all(member in self._buckets.sealed for member in members):
                 break
             self._launched += 1
-        self._pacer.offer(self._executor.ready[self._launched])
+        return self._executor.ready[self._launched]
 
-    def _is_filled(self, members: Sequence[int], latest: int) -> bool:
-        """Tell whether this replica's backward pass is past a bucket, as it has reached `latest`.
-
-        Rounds must not start ahead of an earlier stage's bucket. On a GPU, the gradient that this
-        stage is to send there would queue behind rounds that wait for it.
-        """
-        if self._is_held[members[0]]:
-            return all(member in self._buckets.sealed for member in members)
-        here, there = (self.synced[index].spec.layers for index in (latest, members[-1]))
-        return bool(here) and min(there) > max(here)
+    def _seal_rest(self, indices: Iterable[int]) -> None:
+        """Count gradients that have not come as complete."""
+        for index in set(indices) - self._buckets.sealed.keys():
+            self._buckets.attach(index, accumulated=False)
+            self._seal(index)
 
     def _seal(self, index: int) -> None:
         self._buckets.seal(index)

@@ -69,6 +69,15 @@ def test_residual_masks_depend_on_neither_layout_nor_mode_nor_a_death(ranks):
     assert without[0].results[0].loss != pytest.approx(alone[0].results[0].loss, rel=1e-3)
 
 
+@pytest.mark.parametrize(("tp", "interleave"), [("1/1/1,1", 1), ("1/1", 2)])
+def test_masks_do_not_depend_on_the_cuts(ranks_on_each_device, tp, interleave):
+    """A GPU's attention has one seed for a pass, so all take one sample at a time."""
+    shape, modes = EVERYWHERE | {"layers": 4}, {"recompute": True}
+    alone = ranks_on_each_device("1", seeded, shape, micro_batch=1)
+    cut = ranks_on_each_device(tp, seeded, shape, micro_batch=1, modes=modes, interleave=interleave)
+    assert_alike(cut, alone, shape)
+
+
 def test_attention_masks_repeat_under_recomputation_and_follow_the_seed(ranks_on_each_backend):
     def run(seeds, **options):
         return ranks_on_each_backend("3,2", seeded, EVERYWHERE, seeds, **options)

@@ -209,6 +209,8 @@ def train_balanced(job, coefficient, modes=(), **options):
         *((tp, 0.01, {}) for tp in "123"),
         ("3,2", 5, {"micro_batch": 2, "modes": LEAN}),
         ("2,1,1", 5, {"speeds": [20, 9, 1]}),  # the last has no sample
+        ("2/1,1", 5, {"micro_batch": 2, "modes": LEAN}),
+        ("1/2,1/1", 5, {"speeds": [20, 1]}),
     ],
 )
 def test_the_balancing_loss_is_that_of_the_global_batch(ranks, tp, coefficient, options):

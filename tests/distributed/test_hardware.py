@@ -222,6 +222,17 @@ def test_a_broken_gpu_shrinks_the_replica_and_the_survivors_get_its_power(
     assert gpus.peak <= 3000
 
 
+def test_only_the_stage_that_has_shrunk_gets_the_power(ranks, make_gpus):
+    gpus, limits = make_gpus(8), [500, 500, 500, 500, 650, 200, 500, 500]
+    faults = (
+        Fault(5, 2, "backward", partial(report_xid, 48)),
+        Fault(2, 2, "shrunken", partial(await_limits, limits)),
+    )
+    (outcome, *_) = survive(on(gpus, ranks), "2/2,2/2", "2/2,1/2", *faults, power=PowerBoost())
+    assert [each.power_limit for each in outcome.results[0].replicas] == [500, 500]
+    assert (gpus.limits, gpus.journaled) == ([500] * 8, [])
+
+
 @pytest.mark.parametrize(
     ("fall", "is_old"),
     [(fall_off_the_bus, False), (fall_off_the_bus, True), (fall_off_the_bus_in_a_kernel, False)],

@@ -51,6 +51,12 @@ def test_a_step_has_four_syncs_whatever_its_micro_batches(ranks_on_each_device):
     assert ranks_on_each_device("2,1", counts) == [[4, 4]] * 3
 
 
+def test_stages_add_no_sync(ranks_on_each_device):
+    data = batches(steps=1, samples=3)
+    for (places,) in ranks_on_each_device("2/1", places_of_syncs, tiny_model(), data):
+        assert len(places) == 4, places
+
+
 def own_loss(model, batch):
     return model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.sum()
 

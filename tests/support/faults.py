@@ -167,7 +167,9 @@ class Script:
         for each in (
             patch.object(ntp_ext.ReshardScheduler, "commit", commit_and_reach),
             patch.object(recovery, "migrate", note_migration),
-            self.before(Communicator, "exchange", lambda: "fetch" if self.migrating else ""),
+            self.before(
+                Communicator, "exchange", lambda: "fetch" if self.migrating else "exchange"
+            ),
             self.before(RoundExecutor, "run", "sync"),
             self.before(ShardedTensors, "recut", "repack"),
             self.before(recovery.Recovery, "_report", "quorum"),
@@ -240,11 +242,21 @@ def assert_as_if_nothing_happened(outcomes, data, shape=(), optimizer="adamw"):
     assert_copies_identical([(each.results[-1], weights, each.held) for each in outcomes])
 
 
-def survive(ranks, tp, final, *faults, data=None, heartbeat=30, timeout=90, **options):
+def survive(
+    ranks, tp, final, *faults, data=None, heartbeat=30, timeout=90, interleave=1, **options
+):
     """Train through `faults`, check the result and the `final` layout, and return the outcomes."""
     data, joiners = data or batches(steps=5), len(options.get("joins", ()))
     outcomes = ranks(
-        tp, train, data, faults, heartbeat=heartbeat, timeout=timeout, joiners=joiners, **options
+        tp,
+        train,
+        data,
+        faults,
+        heartbeat=heartbeat,
+        timeout=timeout,
+        joiners=joiners,
+        interleave=interleave,
+        **options,
     )
     assert outcomes.status == 0
     for outcome in outcomes:

@@ -30,7 +30,7 @@ WAITING += aten._unique2, aten.unique_consecutive, aten.bincount, aten.repeat_in
 
 def syncs_in_a_step(job, micro_batches):
     """Of a small Llama's second step, with that many passes on each replica. All ranks call it."""
-    data = batches(steps=1, samples=micro_batches * len(job.layout.degrees))
+    data = batches(steps=1, samples=micro_batches * len(job.layout.stages))
     return len(places_of_syncs(job, tiny_model(layers=1), data)[0])
 
 
@@ -38,7 +38,7 @@ def places_of_syncs(job, plain, data, **options):
     """Where the syncs of each step on `data` are, after a first one. A pass has one sample."""
     model, places = ntp_ext.parallelize(plain, job), []
     optimizer = torch.optim.AdamW(model.parameters(), fused=job.device.type == "cuda")
-    even = [1] * len(job.layout.degrees)
+    even = [1] * len(job.layout.stages)
     with watching(job, model) as host:
         options = {"micro_batch": 1, "speeds": even, "max_grad_norm": 0.01} | options
         trainer = ntp_ext.Trainer(model, optimizer, job, **options)

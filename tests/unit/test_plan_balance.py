@@ -124,16 +124,20 @@ def test_a_backward_pass_that_stalled_behind_the_sync_does_not_count_as_compute(
     assert compute_times([fast, slow, idle], in_one_order=False) == [8.1, 9, 0]
 
 
+def groups_of(*arguments):
+    return [group for (group,) in form_replicas(*arguments)]
+
+
 def test_replicas_form_by_domain_or_host_without_the_unfit():
     hosts = ["rack", "other rack", "rack", None, None]
     arrivals = [Arrival(local, domain=domain) for domain in hosts for local in (0, 1)]
-    assert form_replicas(arrivals, None, Policy()) == [[0, 1, 4, 5], [2, 3], [6, 7], [8, 9]]
+    assert groups_of(arrivals, None, Policy()) == [[0, 1, 4, 5], [2, 3], [6, 7], [8, 9]]
     for worker in 0, 6, 7:
         arrivals[worker] = arrivals[worker]._replace(fault="lost")
-    assert form_replicas(arrivals, None, Policy()) == [[1, 4, 5], [2, 3], [8, 9]]
-    assert form_replicas(arrivals, Layout.of("6,2,2"), Policy()) == [[1, 2, 3, 4, 5], [8, 9]]
-    assert form_replicas(arrivals, None, Policy("drop")) == [[2, 3], [8, 9]]
-    assert form_replicas(arrivals, None, Policy(min_tp=4)) == [[2, 3], [8, 9]]
+    assert groups_of(arrivals, None, Policy()) == [[1, 4, 5], [2, 3], [8, 9]]
+    assert groups_of(arrivals, Layout.of("6,2,2"), Policy()) == [[1, 2, 3, 4, 5], [8, 9]]
+    assert groups_of(arrivals, None, Policy("drop")) == [[2, 3], [8, 9]]
+    assert groups_of(arrivals, None, Policy(min_tp=4)) == [[2, 3], [8, 9]]
 
 
 @pytest.mark.parametrize("samples", [1, 2, 16])

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import groupby
 from math import lcm
 
 import numpy as np
@@ -9,6 +10,7 @@ import planning
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_plan_stages import even_chain
 
 from ntp_ext.plan import (
     Axis,
@@ -24,6 +26,7 @@ from ntp_ext.plan import (
 )
 from ntp_ext.plan.cohorts import MAX_PEERS
 from ntp_ext.plan.rounds import WIRE
+from ntp_ext.plan.sync import holders_of, plan_staged_sync
 
 POISON = 1 << 61
 
@@ -113,7 +116,7 @@ class Rank:
             (self.written if writes else self.read)[start : start + count] = now
 
 
-def run_sync(ranks, grouping):
+def run_sync(ranks, hubs):
     for now, rounds in enumerate(zip(*(rank.schedule.rounds for rank in ranks), strict=True)):
         wires = defaultdict(list)
         for me, (rank, each) in enumerate(zip(ranks, rounds, strict=True)):
@@ -127,7 +130,7 @@ def run_sync(ranks, grouping):
             for peer, message in rank.messages(each.receives, now, writes=True):
                 message[:] = wires[peer, me].pop(0).reshape(len(message))
         assert not any(wires.values())
-        for group in zip(*map(grouping.layout.ranks, grouping.hub_replicas), strict=True):
+        for group in hubs:
             own = [ranks[r].messages(rounds[r].reductions, now, writes=True) for r in group]
             for parts in zip(*own, strict=True):
                 total = np.stack([part for _, part in parts]).sum(0)
@@ -139,28 +142,36 @@ def run_sync(ranks, grouping):
     assert all(rank.written.max(initial=-1) < now for rank in ranks)
 
 
-def check_sums(specs, grouping, bucket_numel, chunk_numel, staged=(), small=None, pack=False):
-    """Every term is a random 40-bit number, so one that is lost, doubled or misplaced shows."""
-    layout, random = grouping.layout, np.random.default_rng(0)
+def check_sums(specs, grouping, bucket_numel, chunk_numel, *options):
+    layout = grouping.layout
     plans = [plan(specs, grouping, r, bucket_numel, chunk_numel) for r in range(layout.world_size)]
+    check_plans(specs, layout, [None] * len(layout.degrees), plans, *options)
+
+
+def check_plans(specs, layout, cuts, plans, staged=(), small=None, pack=False):
+    """Every term is a random 40-bit number, so one that is lost, doubled or misplaced shows."""
+    random = np.random.default_rng(0)
     ranks = [
         Rank(replace(each, small_numel=small or each.small_numel), staged, pack) for each in plans
     ]
     totals, terms, views = [np.zeros(spec.numel, dtype=np.int64) for spec in specs], {}, []
     for rank, each in enumerate(plans):
-        replica, shard = layout.locate(rank)
+        group, shard = layout.locate(rank)
         own = each.buckets, ranks[rank].buckets, ranks[rank].gradients
         for bucket, buffer, gradient in zip(*own, strict=True):
             for index, offset in bucket.offsets.items():
                 spec = specs[index]
-                held = elements(spec, layout.degrees[replica], shard)
+                if not spec.is_in(cuts[group]):
+                    continue
+                held = elements(spec, layout.degrees[group], shard)
                 if shard == 0 or spec.axes or spec.partial:  # or else the same as shard 0's
                     terms[index] = random.integers(1 << 40, size=len(held))
                     totals[index][held] += terms[index]
                 views.append((buffer[offset : offset + len(held)], index, held))
                 gradient[offset : offset + len(held)] = terms[index]
 
-    run_sync(ranks, grouping)
+    assert all(plans[rank].hub == each.hub for each in plans for rank in each.hub)
+    run_sync(ranks, {tuple(each.hub) for each in plans})
     assert all(rank.schedule.ready == ranks[0].schedule.ready for rank in ranks)
     for each in (each for rank in ranks for each in rank.schedule.rounds if pack):
         assert len(set(each.sends[:, 0])) == len(each.sends)
@@ -198,6 +209,45 @@ def test_sums_hold_in_the_groupings_that_large_layouts_get(degrees):
         TensorSpec((99,), partial=True),
     ]
     check_sums(specs, choose_grouping(Layout.of(degrees)), 10**6, 900)
+
+
+def check_staged_sums(specs, layout, cuts, chunk_numel, *options):
+    holders = holders_of(specs, cuts)
+    buckets = [list(run) for _, run in groupby(range(len(specs)), holders.__getitem__)]
+    ranks = range(layout.world_size)
+    plans = [plan_staged_sync(specs, buckets, layout, cuts, rank, chunk_numel) for rank in ranks]
+    check_plans(specs, layout, cuts, plans, *options)
+    return plans
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(
+        st.tuples(tensor_specs(), st.sets(st.integers(0, 5), max_size=2)), min_size=1, max_size=6
+    ),
+    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=3), min_size=1, max_size=3),
+    st.sampled_from([1, 2]),
+    st.sampled_from([1, 7]),
+    st.sets(st.integers(0, 4)),
+    st.booleans(),
+)
+def test_with_stages_each_element_is_summed_over_the_groups_that_hold_it(
+    tensors, rows, interleave, chunks, staged, pack
+):
+    specs = [replace(spec, layers=tuple(sorted(layers))) for spec, layers in tensors]
+    chain, layout = even_chain(6, interleave), Layout.of(rows)
+    cuts = [each for row in rows for each in chain.cut(row)]
+    chunk = max(max(spec.numel for spec in specs) // chunks, 1)
+    check_staged_sums(specs, layout, cuts, chunk, staged, None, pack)
+
+
+def test_healthy_stages_keep_their_all_reduce_beside_a_replica_with_other_cuts():
+    layout, chain = Layout.of("2/2/2x40,2/1/2,2/2"), even_chain(6)
+    cuts = [each for row in layout.replicas for each in chain.cut(row)]
+    layers = [(0, 5), *((layer,) for layer in range(6))]
+    specs = [TensorSpec((24, 9), (Axis(24),), layers=each) for each in layers]
+    plans = check_staged_sums(specs, layout, cuts, 100)
+    assert all(len(plan.hub) >= 40 for plan in plans[:240])
 
 
 def busiest_over_floor(degrees):

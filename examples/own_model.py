@@ -1,6 +1,6 @@
 """A model built from the layers and trained in a plain loop. It learns to count in threes.
 
-torchrun --nproc-per-node 7 examples/own_model.py 4,3
+torchrun --nproc-per-node 7 examples/own_model.py 4,3    # or with stages, 2/2,2/1
 """
 
 import sys
@@ -32,24 +32,30 @@ class Block(nn.Module):
 
 with ntp_ext.init(sys.argv[1]) as job:
     torch.manual_seed(0)  # the same weights and batches on every rank
+    blocks = [Block(index, job) for index in range(2)]
     model = nn.Sequential(
         ntp_ext.VocabParallelEmbedding(VOCABULARY, HIDDEN, job),
-        *(Block(index, job) for index in range(2)),
+        *blocks,
         ColumnParallelLinear(HIDDEN, VOCABULARY, job),
     ).to(job.device)
+    ntp_ext.cut_into_stages(model, blocks, job)  # if the layout has any
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = ntp_ext.ReshardScheduler(model, job)
+
+    def loss_of(rows: Tensor) -> Tensor:
+        logits = model(rows[:, :-1])
+        loss = ntp_ext.vocab_parallel_cross_entropy(
+            logits, rows[:, 1:], VOCABULARY, job, reduction="sum"
+        )
+        return loss / (GLOBAL_BATCH * LENGTH)
 
     for step in range(1, 41):
         batch = (
             torch.randint(VOCABULARY, (GLOBAL_BATCH, 1)) + 3 * torch.arange(LENGTH + 1)
         ) % VOCABULARY
         mine = batch[job.share(GLOBAL_BATCH)].to(job.device)
-        loss = ntp_ext.vocab_parallel_cross_entropy(
-            model(mine[:, :-1]), mine[:, 1:], VOCABULARY, job, reduction="sum"
-        ) / (GLOBAL_BATCH * LENGTH)
-        loss.backward()
-        result = scheduler.finish(loss, max_grad_norm=1.0)
+        losses = ntp_ext.forward_backward(loss_of, mine.split(4), job, scheduler)
+        result = scheduler.finish(sum(losses), max_grad_norm=1.0)
         optimizer.step()
         optimizer.zero_grad()
         if job.rank == 0:

@@ -25,6 +25,7 @@ class MemoryGauge:
         self._is_measured = job.device.type == "cuda" and not policy.memory_limit
         self._outside = 0  # torch's allocator: the CUDA context and the communicators
         self._activations = 0
+        self._old_peak = 0  # of torch's allocator, before this worker had its present share
         self._last_trained: int | None = None  # the epoch of this worker's latest step
 
     def room(self) -> int | None:
@@ -53,6 +54,11 @@ class MemoryGauge:
         if not self._tensors.is_reserved:  # only now is it known what a step leaves free
             self._tensors.reserve(self._foreseen_slots())
 
+    def note_migration(self) -> None:
+        """Keep state that has left, or that passed through, from counting as activations."""
+        if self._is_measured:
+            self._old_peak = torch.cuda.max_memory_allocated(self._job.device)
+
     def _foreseen_slots(self) -> list[Slot]:
         """List this rank's slot, and those that it would take if its group lost a rank."""
         job, room = self._job, self.room()
@@ -68,7 +74,8 @@ class MemoryGauge:
         tensors, device, slot = self._tensors, self._job.device, self._job.member.place.slot
         free, total = torch.cuda.mem_get_info(device)
         self._outside = max(self._outside, total - free - torch.cuda.memory_reserved(device))
-        if slot and tensors.holding == Holding.of(slot):
+        peak = torch.cuda.max_memory_allocated(device)
+        if slot and tensors.holding == Holding.of(slot) and peak > self._old_peak:
             # A smaller replica takes fewer samples, so a rank's activations stay about the same.
             held = tensors.bytes_at(slot.degree, slot.chunks) + tensors.headroom_bytes
-            self._activations = max(torch.cuda.max_memory_allocated(device) - held, 0)
+            self._activations = max(peak - held, 0)

@@ -30,7 +30,7 @@ from ntp_ext.plan.placement import Candidate, Placement
 from ntp_ext.reshard.scheduler import BUCKET_BYTES
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import decode, encode
-from ntp_ext.state.migration import describe_loss, migrate
+from ntp_ext.state.migration import describe_loss, make_room, migrate
 
 MAX_RETRIES = 4  # more interruptions of one step are likelier a bug or a bad sample than hardware
 
@@ -276,8 +276,13 @@ class Recovery:
         if plan.lost or (lost_peer and self._settings.policy.on_failure == "restart"):
             tensors.discard()
             return None
+        if target and (room := quorum.candidates[member.worker].room) is not None:
+            make_room(tensors, plan, target, member.worker, room)
         limit = self._settings.reshard.get("bucket_bytes", BUCKET_BYTES)
-        migrate(tensors, plan, target, member, self._job.backend, limit)
+        try:
+            migrate(tensors, plan, target, member, self._job.backend, limit)
+        finally:
+            self._memory.note_migration()
         return plan
 
     def _roll_back(self) -> Path:

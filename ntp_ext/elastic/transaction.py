@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from enum import Enum, auto
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -149,7 +150,8 @@ class Transaction:
     def _agree(self, fingerprint: int, shares: tuple[int, ...], asked: bool) -> int | None:
         """Check that all ranks are about to do the same, and give them one seed for dropout."""
         digests = [fingerprint, hash(self._rates()) >> 1, hash(shares) >> 1]
-        is_random = any(getattr(module, rate) for module, rate in self._noises)
+        # Each stage calls the loss, and must draw the same noise for a micro-batch.
+        is_random = self._job.launched.has_stages or any(starmap(getattr, self._noises))
         seed = int(torch.randint(1, 2**60, (), device="cpu")) if is_random else 0
         own = torch.tensor([asked, seed, *digests], device="cpu")
         bounds = upload(torch.stack([own, -own]), self._job.device)

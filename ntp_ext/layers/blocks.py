@@ -52,8 +52,9 @@ def configure_blocks(
             gathers = isinstance(part, ColumnParallelLinear) and part.gather_output
             if gathers or isinstance(part, VocabParallelEmbedding):
                 raise ValueError(f"{name} gives all tokens, so its block is not sequence-parallel")
-    # Experts must know of a recomputation, which transformers can be told to do at any time.
-    if not (sequence_parallel or recompute or compile or any(map(_mixtures, blocks))):
+    # Experts and stages must know of a recomputation, which transformers can turn on at any time.
+    must_know = job.launched.has_stages or any(map(_mixtures, blocks))
+    if not (sequence_parallel or recompute or compile or must_know):
         return
     stack = _Stack(job, sequence_parallel, recompute)
     for block in blocks:

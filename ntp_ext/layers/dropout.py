@@ -6,6 +6,7 @@ whatever the shapes, so recomputation and checkpoints repeat it as they do any r
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -113,9 +114,28 @@ def seeded_pass(job: Job, seed: int, first_sample: int) -> Iterator[None]:
 def skip_masks(block: nn.Module, job: Job) -> None:
     """Count the masks of a block that another stage runs, so that cuts do not change later ones."""
     if job.current_pass.seeded:
-        noisy = (each for each in block.modules() if each.training)
-        drawn = sum(getattr(each, "masks_drawn", int)() for each in noisy)
-        torch.default_generator.manual_seed(torch.default_generator.initial_seed() + drawn)
+        if drawn := _masks_of(block):
+            torch.default_generator.manual_seed(torch.default_generator.initial_seed() + drawn)
+        # Noise that is not ours, as from F.dropout, must not repeat that of the earlier stages.
+        _seed_gpu(job.device, int(torch.randint(2**60, (), device="cpu")))
+
+
+@contextmanager
+def counting_masks(block: nn.Module, job: Job) -> Iterator[None]:
+    """Warn if a block draws other masks than `skip_masks` counts for it."""
+    before = torch.default_generator.initial_seed()
+    yield
+    drawn = torch.default_generator.initial_seed() - before
+    if job.current_pass.seeded and drawn and drawn != _masks_of(block):
+        warnings.warn(
+            f"a {type(block).__name__} does not draw one mask with each dropout, so masks depend "
+            "on the cuts and can repeat between stages: give each use a Dropout of its own",
+            stacklevel=1,
+        )
+
+
+def _masks_of(block: nn.Module) -> int:
+    return sum(getattr(each, "masks_drawn", int)() for each in block.modules() if each.training)
 
 
 def _seed_gpu(device: torch.device, seed: int) -> None:

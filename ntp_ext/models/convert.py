@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from copy import deepcopy
 from dataclasses import replace
@@ -138,6 +139,7 @@ def parallelize(
         take_over_balancing(model)
     if is_cut:
         cut_into_stages(model, blocks, job)
+        plain.base_model.register_forward_pre_hook(partial(_keep_recomputation, blocks))
     hook = partial(_gather, parts.vocabulary) if whole_logits else partial(_mark, Alarm())
     plain.get_output_embeddings().register_forward_hook(partial(hook, job))
     plain.vocabulary = parts.vocabulary
@@ -208,6 +210,13 @@ def needs_mask(config: Any) -> bool:
     """Tell whether padding on the right changes this model's results unless a mask marks it."""
     is_balanced = bool(getattr(config, "output_router_logits", False))
     return is_balanced or depends_on_length(getattr(config, "rope_parameters", None))
+
+
+def _keep_recomputation(blocks: list[Any], *_: object) -> None:
+    """Leave checkpointing to the blocks. Some releases would wrap their gates in it too."""
+    for block in blocks:
+        if getattr(block, "gradient_checkpointing", False):
+            block._gradient_checkpointing_func = operator.call
 
 
 def _gather(vocabulary: Axis, job: Job, _: Any, __: Any, logits: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ntp_ext.comm import Job
 from ntp_ext.layers.blocks import BlockRunner
-from ntp_ext.layers.dropout import skip_masks
+from ntp_ext.layers.dropout import counting_masks, skip_masks
 from ntp_ext.pipeline.boundary import Boundary
 
 UNCUTTABLE = "the model cannot be cut into stages"
@@ -68,7 +68,8 @@ class BlockGate:
             raise Handoff(hidden)
         if self.layer == visit.start > 0:
             hidden = visit.receive(boundary)
-        output = self.forward(hidden, *args, **kwargs)
+        with counting_masks(self.block, self.job):
+            output = self.forward(hidden, *args, **kwargs)
         if not isinstance(output, Tensor):
             raise ValueError(f"{UNCUTTABLE}: its blocks return a {type(output).__name__}")
         return output
@@ -124,7 +125,7 @@ def _visit(job: Job) -> Visit | None:
     if job.stages > 1 and not visit:
         raise ValueError(
             "this rank has only a stage of the model: call it through attempt.forward_backward "
-            "or ntp_ext.forward_backward"
+            "or ntp_ext.forward_backward, and leave recomputing its blocks to recompute=True"
         )
     return visit
 

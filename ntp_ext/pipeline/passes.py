@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -14,6 +14,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ntp_ext.comm import Job
 from ntp_ext.comm.tracing import traced
+from ntp_ext.comm.transfers import upload
+from ntp_ext.layers.dropout import seeded_pass
 from ntp_ext.pipeline.boundary import Boundary
 from ntp_ext.pipeline.gates import UNCUTTABLE, Handoff, Visit
 from ntp_ext.plan.schedule import Pass, Turn, plan_turns
@@ -44,11 +46,23 @@ def forward_backward(
         scheduler: The model's `ReshardScheduler`, whose sync starts in the last micro-batch.
     """
     batches = list(micro_batches)
+    seed = _shared_seed(job) if job.stages > 1 else None
 
-    def around(index: int) -> Context:
-        return scheduler.no_sync() if scheduler and index < len(batches) - 1 else nullcontext()
+    @contextmanager
+    def around(index: int) -> Iterator[None]:
+        with (
+            seeded_pass(job, hash((seed, job.replica, index)), 0) if seed else nullcontext(),
+            scheduler.no_sync() if scheduler and index < len(batches) - 1 else nullcontext(),
+        ):
+            yield
 
     return Passes(job, len(batches), lambda index: loss_fn(batches[index]), around, scheduler).run()
+
+
+def _shared_seed(job: Job) -> int:
+    """Agree on a seed, as each stage calls the loss and must draw the same noise for it."""
+    own = upload(torch.randint(1, 2**60, (), device="cpu"), job.device)
+    return int(job.pipeline.all_reduce(own, "max"))
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -34,6 +34,15 @@ class Holding:
 
     def slot(self, tensor: int) -> Slot | None:
         return next(slot for first, slot in reversed(self.runs) if first <= tensor)
+
+    def within(self, layers: Collection[int]) -> Holding:
+        """Return the holding once all but some layers have been freed."""
+
+        def narrow(slot: Slot) -> Slot:
+            kept = (n for chunk in slot.chunks or () for n in range(*chunk) if n in layers)
+            return slot._replace(chunks=tuple((layer, layer + 1) for layer in kept))
+
+        return Holding(tuple((first, slot and narrow(slot)) for first, slot in self.runs))
 
     def moved(self, slot: Slot, until: int) -> Holding:
         """Return the holding once the tensors before `until` have been cut for `slot`."""

@@ -19,6 +19,26 @@ def describe_loss(plan: Migration, entries: list[Entry]) -> str:
     return f"no worker holds {', '.join(gaps[:NAMED_GAPS])}{more}"
 
 
+def make_room(tensors: ShardedTensors, plan: Migration, target: Slot, me: int, room: int) -> None:
+    """Free the layers that go and that nobody fetches from here, if new ones need their room.
+
+    Otherwise they stay until their turn, as a second death may leave them the last copy.
+    """
+    slots = [target, *(slot for _, slot in tensors.holding.runs if slot)]
+    both = tuple(chunk for slot in slots for chunk in slot.chunks or ())
+    if not target.chunks or me not in plan.movers or tensors.bytes_at(target.degree, both) <= room:
+        return
+    entries = tensors.entries()
+    kept = {layer for chunk in target.chunks for layer in range(*chunk)}
+    for entry, shares in zip(entries, plan.fetches, strict=True):
+        if any(fetch.source == me for share in shares.values() for fetch in share):
+            kept.update(entry.spec.layers)
+    tensors.holding = tensors.holding.within(kept)
+    for index, entry in enumerate(entries):
+        if (slot := tensors.holding.slot(index)) and not entry.spec.is_in(slot.chunks):
+            tensors.recut(entry, slot)
+
+
 def migrate(
     tensors: ShardedTensors,
     plan: Migration,

@@ -1,6 +1,7 @@
 """Deaths, drains and joins in jobs with stages. Each run ends as one process's would."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 from faults import (
@@ -10,7 +11,9 @@ from faults import (
     die_once_ready,
     drain,
     freeze,
+    kill,
     miss_the_commit,
+    say_ready,
     survive,
     train,
 )
@@ -20,6 +23,7 @@ from test_stages import TIED
 
 import ntp_ext
 from ntp_ext import Checkpoints, Policy
+from ntp_ext.state.tensors import ShardedTensors
 
 slow = pytest.mark.slow
 IN_FLIGHT = {"shape": TIED, "micro_batch": 1}
@@ -101,6 +105,36 @@ def test_a_replica_that_does_not_fit_is_taken_apart_and_fills_a_later_gap(ranks)
     first, second = outcomes[1].changes
     assert (first.workers, second.workers) == ((2, 3, 4, 5), (2, 3, 0, 5))
     assert "replica 0 is dropped, as its layers fit on no groups that are left" in first.causes
+
+
+def train_and_note_the_peak(job, *arguments, **options):
+    recut, sizes = ShardedTensors.recut, [0]
+
+    def noting(tensors, *arguments):
+        flat = recut(tensors, *arguments)
+        sizes.append(sum(tensors.tensor(entry).nbytes for entry in tensors.entries()))
+        return flat
+
+    with patch.object(ShardedTensors, "recut", noting):
+        outcome = train(job, *arguments, **options)
+    outcome.peak = max(sizes)
+    return outcome
+
+
+@slow
+def test_a_group_that_takes_other_layers_stays_within_its_memory(ranks):
+    shape, data = {"layers": 4}, batches(steps=4)
+    policy = Policy(memory_limit=int(0.6 * state_bytes(**shape)))
+    faults = Fault(0, 2, "commit", partial(die_once_ready, [2])), Fault(2, 2, "commit", say_and_die)
+    outcomes = ranks("1/1x3", train_and_note_the_peak, data, faults, shape, policy=policy)
+    assert layouts(outcomes[-1])[-1] == "1/1,1/1"
+    assert 0 < max(each.peak for each in outcomes) <= policy.memory_limit
+    assert_as_if_nothing_happened(outcomes, data, shape)
+
+
+def say_and_die(job):
+    say_ready(job)
+    kill(job)
 
 
 @slow

@@ -27,6 +27,7 @@ from ntp_ext.comm import JobFailure, Refusal
 from ntp_ext.models.weights import SavedWeights
 from ntp_ext.pipeline.gates import Handoff
 from ntp_ext.reshard.executor import SyncExecutor
+from ntp_ext.train.objective import causal_lm_loss, count_targets
 
 TIED = {"layers": 5, "q": 6, "hidden": 24, "tie_word_embeddings": True}
 slow = pytest.mark.slow
@@ -201,6 +202,53 @@ def evaluate(job):
 def test_evaluation_goes_through_the_stages(ranks):
     loss, _ = train_whole(tiny_model(**TIED), batches(steps=1))
     assert ranks("2/1,1/1", evaluate, interleave=2) == [pytest.approx(loss, rel=1e-5)] * 5
+
+
+def train_on_shuffled_rows(job):
+    """The order of the rows changes nothing, unless the stages draw different ones."""
+
+    def loss_fn(model, batch):
+        order = torch.randperm(len(batch["labels"]), device=job.device)
+        return causal_lm_loss(model, {name: tensor[order] for name, tensor in batch.items()})
+
+    model, count = ntp_ext.parallelize(tiny_model(**TIED), job), partial(count_targets, 23, None)
+    model.gradient_checkpointing_enable()
+    torch.manual_seed(job.rank)
+    options = {"loss_fn": loss_fn, "count_fn": count, "micro_batch": 4}
+    trainer = ntp_ext.Trainer(model, make_optimizer("sgd", model), job, **options)
+    held_out, result = trainer.evaluate(batches(steps=1)), trainer.step(batches()[0])
+    return [held_out, result.loss, result.grad_norm]
+
+
+@slow
+def test_all_stages_draw_the_same_noise_for_a_micro_batch(ranks_on_each_device):
+    loss, norm = train_whole(tiny_model(**TIED), batches(steps=1))
+    for figures in ranks_on_each_device("1/1", train_on_shuffled_rows, interleave=2):
+        assert figures == pytest.approx([loss, loss, norm], rel=1e-4)
+
+
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.dropout, self.mask = nn.Dropout(0.5), None
+
+    def forward(self, x):
+        self.mask = F.dropout(torch.ones(64)).tolist()
+        return self.dropout(self.dropout(super().forward(x)))
+
+
+def draw_masks(job):
+    model = nn.Sequential(Noisy(), Noisy())
+    ntp_ext.cut_into_stages(model, model, job)
+    with pytest.warns(UserWarning, match="give each use a Dropout of its own"):
+        ntp_ext.forward_backward(lambda x: model(x).sum(), [torch.ones(1, 2, 64)], job)
+    return model[job.stage].mask
+
+
+@slow
+def test_stages_draw_masks_of_their_own_and_warn_of_those_that_they_cannot_count(ranks):
+    first, second = ranks("1/1", draw_masks)
+    assert first != second
 
 
 def distil(job):

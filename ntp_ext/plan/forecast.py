@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from ntp_ext.plan.activations import Run
 from ntp_ext.plan.balance import Balance, Balancer
-from ntp_ext.plan.cohorts import choose_grouping, traffic_floor
+from ntp_ext.plan.batch import split_batch
+from ntp_ext.plan.cohorts import choose_grouping
 from ntp_ext.plan.layout import Layout
+from ntp_ext.plan.memory import micro_batch_size
+from ntp_ext.plan.place import Chunks
 from ntp_ext.plan.profile import EXPONENT, Profile
-from ntp_ext.plan.sync import plan_sync
+from ntp_ext.plan.sync import holders_of, plan_staged_sync
 
 
 class Speed(NamedTuple):
-    """Describes a replica's speed, relative to one of the largest degree.
+    """Describes a group's speed, relative to one of the largest degree with the same layers.
 
     Attributes:
         imbalance: Its time over what it would take if all work could be shared evenly.
@@ -29,10 +35,15 @@ class Speed(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Holds batch shares, and their throughput relative to replicas all of the largest degree."""
+    """Holds batch shares, and their throughput relative to replicas all of the largest degree.
+
+    Attributes:
+        micro_batches: The samples in one of each replica's passes.
+    """
 
     samples: list[int]
     throughput: float
+    micro_batches: list[int]
 
 
 class Traffic(NamedTuple):
@@ -55,45 +66,97 @@ def speeds(model: Profile, layout: Layout, seq_len: int = 0) -> dict[int, Speed]
     }
 
 
-def splits(layout: Layout, by_degree: dict[int, Speed], samples: int) -> dict[str, Split]:
+def cuts(model: Profile, layout: Layout, interleave: int = 1) -> list[Chunks]:
+    """Return each group's layers."""
+    chain = model.chain(interleave)
+    return [chunks for row in layout.replicas for chunks in chain.cut(row) or ()]
+
+
+def lags(model: Profile, layout: Layout, interleave: int = 1, seq_len: int = 0) -> list[float]:
+    """Return each replica's time for a sample, over that with the most stages and ranks."""
+    chain, timed = model.chain(interleave), model.chain(interleave, seq_len)
+
+    @cache
+    def slowest(row: tuple[int, ...]) -> float:
+        return max(map(timed.work, row, chain.cut(row) or ()))
+
+    full = slowest((max(layout.degrees),) * max(layout.stages))
+    return [slowest(row) / full for row in layout.replicas]
+
+
+def bubble(share: int, size: int, stages: int, interleave: int) -> float:
+    """Count the samples' time for which a stage idles in a step."""
+    # With fewer micro-batches than stages, each lap waits for the first to come round.
+    unfilled = max(stages * min(size, share) - share, 0) * (interleave - 1)
+    return ((stages - 1) * min(size, share) + unfilled) / interleave
+
+
+def splits(layout: Layout, lags: Sequence[float], samples: int, run: Run) -> dict[str, Split]:
     """Return the first shares under each balance, with the smaller replicas dropped or not."""
-    replicas, full = range(len(layout.degrees)), max(layout.degrees)
-    lags = [by_degree[degree].lag for degree in layout.degrees]
-    healthy = samples / -(-samples // len(replicas))
+    replicas, ranks = range(len(lags)), list(map(sum, layout.replicas))
+    by_ranks = list(map(len, split_batch(samples, ranks)))
+
+    def size(share: int, even_share: int, stages: int) -> int:
+        return run.micro_batch or micro_batch_size(share, even_share, stages)
+
+    def time(share: int, size: int, stages: int) -> float:
+        return share + bubble(share, size, stages, run.interleave)
+
+    most, deepest = -(-samples // len(replicas)), max(layout.stages)
+    healthy = samples / time(most, size(most, most, deepest), deepest)
 
     def split(balance: Balance, least: int) -> Split:
-        replica_ids = [replica for replica in replicas if layout.degrees[replica] >= least]
+        replica_ids = [replica for replica in replicas if ranks[replica] >= least]
         own = [lags[replica] for replica in replica_ids]
         balancer = Balancer(balance, [1 / lag for lag in own], own, replica_ids, len(replicas))
-        shares = dict(zip(replica_ids, balancer.shares(samples), strict=True))
-        step = max(share * lags[replica] for replica, share in shares.items())
-        return Split([shares.get(r, 0) for r in replicas], sum(shares.values()) / step / healthy)
+        by_id = dict(zip(replica_ids, balancer.shares(samples), strict=True))
+        shares = [by_id.get(replica, 0) for replica in replicas]
+        sizes = list(map(size, shares, by_ranks, layout.stages))
+        step = max(time(shares[r], sizes[r], layout.stages[r]) * lags[r] for r in replicas)
+        return Split(shares, sum(shares) / step / healthy, sizes)
 
     return {
         "fixed": split("fixed", 1),
         "elastic": split("elastic", 1),
-        "drop-fixed": split("fixed", full),
-        "drop-elastic": split("elastic", full),
+        "drop-fixed": split("fixed", max(ranks)),
+        "drop-elastic": split("elastic", max(ranks)),
     }
 
 
-def traffic(model: Profile, layout: Layout) -> Traffic:
+def traffic(model: Profile, layout: Layout, interleave: int = 1) -> Traffic:
     """Count the elements sent. The paper all-reduces as if all had the smallest degree."""
+    specs, numel = model.tensors, model.parameters
 
     @cache
     def busiest(layout: Layout) -> float:
-        grouping, numel = choose_grouping(layout), model.parameters
-        # Cohorts that are alike send alike, and a hub's first replica takes the most deposits.
-        kinds = {(layout.degrees[c[0]], len(c)): c[0] for c in grouping.cohorts}
-        ranks = (rank for replica in kinds.values() for rank in layout.ranks(replica))
-        # Buckets and chunks only pace a sync, so one of each will do.
-        whole = [range(len(model.tensors))]
-        return max(plan_sync(model.tensors, whole, grouping, r, numel).network_numel for r in ranks)
+        held = cuts(model, layout, interleave)
+        # Buckets and chunks only pace a sync, so one for each set of holders will do.
+        buckets = defaultdict(list)
+        for index, groups in enumerate(holders_of(specs, held)):
+            buckets[groups].append(index)
+        ranks = {r for groups in buckets for r in _unlike_ranks(layout, held, groups)}
+        plans = (
+            plan_staged_sync(specs, [*buckets.values()], layout, held, r, numel) for r in ranks
+        )
+        return max(plan.network_numel for plan in plans)
 
     def uniform(degree: int) -> float:
-        return busiest(Layout((degree,) * len(layout.degrees)))
+        return busiest(Layout((degree,) * len(layout.degrees), layout.stages))
 
-    floor = traffic_floor(layout) * model.parameters
+    # As `traffic_floor`: all ranks share the sum's traffic, and each group sends its layers once.
+    others = len(layout.stages) - 1
+    groups = zip(layout.degrees, cuts(model, layout, interleave), strict=True)
+    once = max(sum(model.held(1, chunks)) / degree for degree, chunks in set(groups))
+    floor = max(2 * others * numel / layout.world_size, once * bool(others))
     return Traffic(
         busiest(layout), uniform(min(layout.degrees)), floor, uniform(max(layout.degrees))
     )
+
+
+def _unlike_ranks(layout: Layout, held: Sequence[Chunks], groups: Sequence[int]) -> list[int]:
+    """List the ranks of one group from each kind of cohort that `groups` sync in."""
+    kinds = [(layout.degrees[group], held[group]) for group in groups]
+    grouping = choose_grouping(Layout(tuple(degree for degree, _ in kinds)), kinds)
+    # Cohorts that are alike send alike, and a hub's first replica takes the most deposits.
+    firsts = {(kinds[cohort[0]], len(cohort)): cohort[0] for cohort in grouping.cohorts}
+    return [rank for first in firsts.values() for rank in layout.ranks(groups[first])]

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ntp_ext.plan.activations import FLOAT, VALUE, Saved, attention_saves, mlp_saves
 from ntp_ext.plan.axis import Axis, Heads
 from ntp_ext.plan.batch import busiest_work
+from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.stages import Chain
 from ntp_ext.plan.tensor import TensorSpec
 
 # Speed goes as power to this exponent. The paper's curve has 0.63 to 0.70, and older cards are
@@ -41,10 +44,12 @@ class Profile:
     """Describes a model by its shapes alone.
 
     Args:
-        tensors: Every parameter, a tied one once.
+        tensors: Every parameter, a tied one once. These and `matrices` name their layers.
         matrices: As for `busiest_work`.
         attention: The heads of each layer.
         cuts: What each layer shares out, with the vocabulary.
+        saved: What each layer saves for backward, and after those the output layer and the loss.
+        hidden: The features of a token between layers.
     """
 
     name: str
@@ -52,6 +57,12 @@ class Profile:
     matrices: Sequence[tuple[TensorSpec, float]]
     attention: Sequence[Heads]
     cuts: Sequence[Sequence[Cut]]
+    saved: Sequence[Sequence[Saved]] = ()
+    hidden: int = 0
+
+    @property
+    def layers(self) -> int:
+        return len(self.attention)
 
     @property
     def parameters(self) -> int:
@@ -62,10 +73,22 @@ class Profile:
         weights, scores = (busiest_work(each.items(), degree) for each in self._products)
         return weights + seq_len * scores
 
-    def held(self, degree: int) -> list[int]:
-        """Count the parameters of each shard."""
-        held = [sum(spec.numel for spec in self.tensors if not spec.axes)] * degree
-        for axis, width in self._widths.items():
+    def chain(self, interleave: int = 1, seq_len: int = 0) -> Chain:
+        """Give the chain that training cuts, or with `seq_len` one whose work has the scores."""
+        if not any(spec.layers for spec, _ in self.matrices):
+            raise ValueError(f"{self.name} cannot be cut into stages: its matrices name no layers")
+        scores = [(spec, seq_len) for spec in self._scores if seq_len]
+        return Chain(self.layers, [*self.matrices, *scores], self.tensors, interleave)
+
+    def held(self, degree: int, chunks: Chunks | None = None) -> list[int]:
+        """Count the parameters of each shard of a group that has these layers."""
+        whole, widths = 0, Counter[Axis]()
+        for spec in filter(lambda spec: spec.is_in(chunks), self.tensors):
+            whole += 0 if spec.axes else spec.numel
+            for axis in spec.axes:
+                widths[axis] += spec.row_numel
+        held = [whole] * degree
+        for axis, width in widths.items():
             held = [n + width * len(span) for n, span in zip(held, axis.spans(degree), strict=True)]
         return held
 
@@ -77,18 +100,14 @@ class Profile:
 
     @cached_property
     def _products(self) -> tuple[dict[TensorSpec, float], dict[TensorSpec, float]]:
-        """Return the matrices of the weights, and those that stand for attention."""
-        # A causal query meets half the sequence, once for the scores and once for the values.
-        axes = (heads.query_axis for heads in self.attention)
-        return _merged(self.matrices), _merged((TensorSpec((a.size, 1), (a,)), 1) for a in axes)
+        return _merged(self.matrices), _merged((spec, 1) for spec in self._scores)
 
     @cached_property
-    def _widths(self) -> Counter[Axis]:
-        widths: Counter[Axis] = Counter()
-        for spec in self.tensors:
-            for axis in spec.axes:
-                widths[axis] += spec.row_numel
-        return widths
+    def _scores(self) -> list[TensorSpec]:
+        """List matrices that stand for attention's work, for each token of the sequence."""
+        # A causal query meets half the sequence, once for the scores and once for the values.
+        axes = enumerate(heads.query_axis for heads in self.attention)
+        return [TensorSpec((axis.size, 1), (axis,), layers=(layer,)) for layer, axis in axes]
 
 
 def _merged(matrices: Iterable[tuple[TensorSpec, float]]) -> dict[TensorSpec, float]:
@@ -108,9 +127,13 @@ def paper_model() -> Profile:
     hidden, heads, layers = 20480, 128, 100
     attention = [Heads(heads, heads, hidden // heads, layer) for layer in range(layers)]
     ffns = [Axis(4 * hidden, block=64, rotation=layer) for layer in range(layers)]
-    tensors, cuts = [], []
-    for each, ffn in zip(attention, ffns, strict=True):
+    tensors, cuts, saved = [], [], []
+    norms = Saved(hidden, FLOAT.times(2), "residual")
+    for layer, (each, ffn) in enumerate(zip(attention, ffns, strict=True)):
         axes = each.query_axis, each.kv_axis, each.kv_axis, each.query_axis, ffn, ffn
-        tensors += [TensorSpec((axis.size, hidden), (axis,)) for axis in axes]
+        tensors += [TensorSpec((axis.size, hidden), (axis,), layers=(layer,)) for axis in axes]
         cuts.append([*cuts_of(each), Cut("ffn_columns", ffn)])
-    return Profile("the paper's model", tensors, [(spec, 1) for spec in tensors], attention, cuts)
+        mlp = mlp_saves(hidden, ffn, VALUE.times(2), matrices=2)
+        saved.append([norms, *attention_saves(hidden, each), *mlp])
+    matrices = [(spec, 1) for spec in tensors]
+    return Profile("the paper's model", tensors, matrices, attention, cuts, [*saved, []], hidden)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +14,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from ntp_ext.plan import Layout
 from ntp_ext.plan.profile import Profile, paper_model
 
 FORMAT = 1
@@ -86,6 +88,19 @@ def printable(text: str) -> str:
 
 def heading(key: str) -> str:
     return key.replace("_", " ").replace("kv", "KV").replace("ffn", "FFN")
+
+
+def size(count: float) -> str:
+    return f"{count / GIB:,.2f} GiB" if count >= GIB else f"{count / (1 << 20):,.2f} MiB"
+
+
+def layout_of(answer: dict[str, Any]) -> str:
+    """Format a plan's layout. With stages, replicas that are alike go together, as `8/8x4`."""
+    layout = Layout(answer["tp"], answer["stages"])
+    if not layout.has_stages:
+        return listed(layout.degrees)
+    kinds = Counter("/".join(map(str, row)) for row in layout.replicas)
+    return ",".join(row + f"x{count}" * (count > 1) for row, count in kinds.items())
 
 
 def listed(numbers: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ntp_ext.cli.render.answers import GIB, SCHEMES, heading, listed
+from ntp_ext.cli.render.answers import GIB, SCHEMES, heading, layout_of
 from ntp_ext.cli.render.pictures.canvas import BLUE, ORANGE, RED, SKY, dress, new_figure
 
 
@@ -18,20 +18,23 @@ def plan_picture(answer: dict[str, Any]) -> Figure:
     degrees = answer["degrees"]
     names = list(degrees[0]["shards"][0]["holds"])
     top = 0.9 + 0.22 * min(len(degrees) * len(names), 60)
-    figure = new_figure(11, top + 2.8, f"{answer['model']['name']} at {listed(answer['tp'])}")
+    figure = new_figure(11, top + 2.8, f"{answer['model']['name']} at {layout_of(answer)}")
     panels = figure.subplot_mosaic(
         [["shards"] * 3, ["state", "batch", "sync"]], height_ratios=(top, 2)
     )
     _shards(panels["shards"], degrees, names, answer["layer"])
 
-    states = {
-        f"degree {each['degree']}": max(shard["state_bytes"] for shard in each["shards"]) / GIB
-        for each in degrees
-    }
-    _bars(panels["state"], "Most state on a rank, GiB", states, "{:,.4g}")
-    if (room := answer["room_bytes"] / GIB) < panels["state"].get_xlim()[1]:
+    needs: dict[str, float] = {}
+    for replica in answer["replicas"]:
+        for stage in replica["stages"]:
+            label = f"degree {stage['degree']}"
+            needs[label] = max(needs.get(label, 0), stage["need_bytes"] / GIB)
+    _bars(panels["state"], "Most memory on a rank, GiB", needs, "{:,.4g}")
+    if (room := answer["gpu_bytes"] / GIB) < panels["state"].get_xlim()[1]:
         panels["state"].axvline(room, color=RED, linestyle="--")
-    panels["state"].set_xlabel(f"there is room for {room:,.4g}")
+    panels["state"].set_xlabel(
+        f"a GPU has {room:,.4g}" + ": it does not fit" * (not answer["fits"])
+    )
     rates = {name: split["throughput"] for name, split in answer["batch"].items()}
     _bars(panels["batch"], "Throughput by batch policy", rates, "{:.1%}")
     panels["batch"].xaxis.set_major_formatter(PercentFormatter(1))

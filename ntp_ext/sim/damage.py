@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,23 @@ class Damage(NamedTuple):
         groups: For each time, the groups of each degree.
         struck: For each time, the highest degree among the domains that lost a GPU then, or 0.
         down: For each time, the GPUs that are out.
+        events: In order, rows of a time's index, a domain, and its usable GPUs from then on.
     """
 
     degrees: Ints
     groups: Ints
     struck: Ints
     down: Ints
+    events: Ints = np.zeros((0, 3), np.int64)
+
+    def degrees_at(self, moments: Ints, cluster: Cluster) -> Iterator[Ints]:
+        """Yield every group's degree at each of these times, whose indices rise."""
+        usable = np.full(cluster.domains, cluster.domain_size)
+        earlier = cluster.tp * np.arange(cluster.groups_per_domain)
+        ends = np.searchsorted(self.events[:, 0], moments, "right")
+        for events in np.split(self.events, ends)[:-1]:
+            usable[events[:, 1]] = events[:, 2]
+            yield (usable[:, None] - earlier).clip(0, cluster.tp).ravel()
 
 
 def postpone_rejoins(faults: Faults, wait: float) -> Faults:
@@ -68,7 +80,8 @@ def damage_at(times: Floats, faults: Faults, cluster: Cluster) -> Damage:
     struck, down = np.zeros((2, ticks + 1), np.int64)
     np.maximum.at(struck, tick, np.minimum(before, tp) * (change > 0))
     np.add.at(down, tick, change)
-    return Damage(degrees[1:], steps.cumsum(0)[:-1, 1:], struck[:-1], down.cumsum()[:-1])
+    events = np.stack([tick, block[order] * grain // size, after], 1)[tick.argsort(kind="stable")]
+    return Damage(degrees[1:], steps.cumsum(0)[:-1, 1:], struck[:-1], down.cumsum()[:-1], events)
 
 
 def _edges(times: Floats, faults: Faults, grain: int) -> tuple[Ints, Ints, Ints]:

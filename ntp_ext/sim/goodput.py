@@ -12,12 +12,15 @@ from ntp_ext.plan.ranges import require
 from ntp_ext.sim.cluster import DAY, Cluster, Costs
 from ntp_ext.sim.damage import MAX_FAULTS, Damage, damage_at, postpone_rejoins
 from ntp_ext.sim.faults import Floats, Ints, Source, snapshots
-from ntp_ext.sim.pace import Pace, Pacing
+from ntp_ext.sim.pace import Arranged, Pace, Pacing
 from ntp_ext.sim.stalls import Losses, count_losses
 
 POLICIES = "drop", "restart", "spares", "ntp-fixed", "ntp", "ntp-boost"
+DEFAULT_POLICY = "ntp-fixed"  # what training runs, unless told otherwise
 PLACEMENTS, HISTORIES = 1000, 20  # the usual runs at a failed fraction, and over time
 PLACED_FAULTS = 250_000  # with more in all, fewer placements give as narrow an interval
+PLANNED_GROUPS = 1000  # damaged ones, over the moments of a run that the planner is asked about
+LEAST_PLANNED = 8  # moments
 MAX_RUNS = 10_000
 MAX_TOTAL_FAULTS = 10_000_000
 LEAST_RUNS = 5  # for a confidence interval
@@ -61,14 +64,24 @@ class _History(NamedTuple):
 
 
 class Simulation:
-    """Simulates the goodput of every policy on one cluster, from one seed."""
+    """Simulates the goodput of every policy on one cluster, from one seed.
+
+    Args:
+        room: The bytes that a rank's weights, gradients and AdamW state may take, if limited.
+    """
 
     def __init__(
-        self, cluster: Cluster, model: Profile, costs: Costs, blast_radius: int = 1, seed: int = 0
+        self,
+        cluster: Cluster,
+        model: Profile,
+        costs: Costs,
+        blast_radius: int = 1,
+        seed: int = 0,
+        room: int | None = None,
     ) -> None:
         require("blast_radius", blast_radius, 1, cluster.size)
         require("seed", seed, 0)
-        self.pacing = Pacing(cluster, model, costs)
+        self.pacing = Pacing(cluster, model, costs, room)
         self._cluster, self._costs, self._radius, self._seed = cluster, costs, blast_radius, seed
         if costs.spares and self._replicas_beside(costs.spares) < 1:
             raise ValueError(f"`spares` {costs.spares:,} leaves too few domains for one replica")
@@ -78,11 +91,12 @@ class Simulation:
         require("failed_fraction", fraction, 0, 1)
         gpus, random = self._cluster.size, np.random.default_rng(self._seed)
         failed = fraction * gpus + 1
-        usual = int(np.clip(PLACED_FAULTS / failed, HISTORIES, PLACEMENTS))
+        total = HISTORIES * PLANNED_GROUPS if self.pacing.planner else PLACED_FAULTS
+        usual = int(np.clip(total / failed, HISTORIES, PLACEMENTS))
         runs = self._runs(runs, usual, failed, MAX_FAULTS)
         faults = snapshots(fraction, runs, gpus, random).blasted(self._radius, gpus)
         damage = damage_at(np.arange(runs, dtype=np.float64), faults, self._cluster)
-        paces = self._paces(damage)
+        paces = self._paces(damage, np.arange(runs))
         held_back = self._held_back(paces["drop"].replicas, np.ones(runs))
         paces["spares"] = self._with_spares(paces["drop"], held_back)
         outcomes = {
@@ -109,7 +123,7 @@ class Simulation:
 
         for random in np.random.default_rng(self._seed).spawn(runs):
             edges, damage = self._draw_history(source, random)
-            paces = self._paces(damage)
+            paces = self._paces(damage, self._sample(edges, damage, random))
             histories.append(_History(edges, damage.struck, paces["drop"]))
             failed += float(np.diff(edges) @ damage.down / edges[-1] / gpus / runs)
             for name, pace in paces.items():
@@ -134,15 +148,33 @@ class Simulation:
         damage = damage_at(np.append(np.nextafter(0, -1), times), faults, self._cluster)
         return DAY * np.concatenate([[0], times, [source.days]]), damage
 
-    def _paces(self, damage: Damage) -> dict[str, Pace]:
-        pace, least = self.pacing.pace, self._costs.min_tp
+    def _sample(self, edges: Floats, damage: Damage, random: np.random.Generator) -> Ints:
+        """Choose for each moment the one whose replicas stand for its own.
+
+        The planner is too slow for them all. Drawn by duration from each stretch of moments, the
+        samples give the mean without bias. The worst moment decides the spares, so it is planned.
+        """
+        damaged = self._cluster.groups - damage.groups[:, -1]
+        count = min(max(int(PLANNED_GROUPS / (damaged.mean() + 1)), LEAST_PLANNED), len(damaged))
+        bounds = np.arange(count + 1) * len(damaged) // count
+        drawn = np.searchsorted(edges, random.uniform(edges[bounds[:-1]], edges[bounds[1:]])) - 1
+        moments = np.repeat(drawn.clip(bounds[:-1], bounds[1:] - 1), np.diff(bounds))
+        moments[damaged.argmax()] = damaged.argmax()
+        return moments
+
+    def _paces(self, damage: Damage, moments: Ints) -> dict[str, Pace]:
+        pace, least, arranged = self.pacing.pace, self.pacing.least, None
+        if planner := self.pacing.planner:
+            planned, index = np.unique(moments, return_inverse=True)
+            degrees = damage.degrees_at(planned, self._cluster)
+            arranged = Arranged([planner.of(each * (each >= least)) for each in degrees], index)
         dropping = pace(damage, self._cluster.tp)
         return {
             "drop": dropping,
             "restart": dropping,
-            "ntp-fixed": pace(damage, least, elastic=False),
-            "ntp": pace(damage, least),
-            "ntp-boost": pace(damage, least, boosted=True),
+            "ntp-fixed": pace(damage, least, elastic=False, arranged=arranged),
+            "ntp": pace(damage, least, arranged=arranged),
+            "ntp-boost": pace(damage, least, boosted=True, arranged=arranged),
         }
 
     def _replicas_beside(self, spares: int) -> int:

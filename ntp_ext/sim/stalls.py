@@ -31,7 +31,8 @@ def count_losses(
     """
     rate, span = pace.rate, edges[-1]
     failed = np.append(False, (struck[1:] >= pace.least) & (rate[:-1] > 0))
-    changed = failed | np.append(False, rate[1:] != rate[:-1])
+    is_new = rate[1:] != rate[:-1] if pace.changed is None else pace.changed
+    changed = failed | np.append(False, is_new)
     # With no second replica, what a dead GPU held is only in the checkpoint.
     rolled_back = failed & (restarts | np.append(False, pace.replicas[:-1] < 2))
     restarted = rolled_back | (changed & restarts)

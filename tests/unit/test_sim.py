@@ -22,8 +22,9 @@ from ntp_ext.sim.pace import Pace, Pacing, pack
 from ntp_ext.sim.stalls import count_losses
 from ntp_ext.sim.traces import Outage
 
-MATRIX = TensorSpec((840 * 10**6, 1), (Axis(840 * 10**6),))
-EVEN = Profile("even", [MATRIX], [(MATRIX, 1)], [Heads(840, 1, 1)] * 4, [])  # at degrees up to 8
+LAYERS = [TensorSpec((840 * 10**6, 1), (Axis(840 * 10**6),), layers=(n,)) for n in range(12)]
+# It is shared out evenly at degrees up to 8.
+EVEN = Profile("even", LAYERS, [(spec, 1) for spec in LAYERS], [Heads(840, 1, 1)] * 12, [])
 FREE = {"stall_seconds": 0, "restart_seconds": 0, "rejoin_hours": 0, "step_seconds": 0.001}
 
 

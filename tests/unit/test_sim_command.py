@@ -36,7 +36,9 @@ def test_the_papers_results():
 
 
 def test_over_time_the_losses_add_up_and_the_seed_decides():
-    first, again, other = (answer(*PAPER, "--days", 5, "--seed", seed) for seed in (1, 1, 2))
+    first, again, other = (
+        answer(*PAPER, "--days", 5, "--runs", 5, "--seed", seed) for seed in (1, 1, 2)
+    )
     assert first == again
     assert first["policies"] != other["policies"]
     for policy in first["policies"].values():
@@ -47,11 +49,31 @@ def test_over_time_the_losses_add_up_and_the_seed_decides():
 
 
 @pytest.mark.parametrize(
-    "flags", [("--blast-radius", 32), ("--min-tp", 32), ("--memory-limit", 30)]
+    "flags",
+    [
+        "--blast-radius 32 --pp 1",
+        "--min-tp 32 --pp 1",
+        "--memory-limit 235 --pp 1",
+        "--memory-limit 30",
+        "--blast-radius 32 --memory-limit 31",
+        "--min-tp 32 --gpu-memory 42",
+    ],
 )
-def test_ntp_is_no_better_than_dropping_where_no_group_can_shrink(flags):
-    found = goodputs(*PAPER, "--failed-fraction", 0.004, *flags)
+def test_ntp_is_no_better_than_dropping_where_nothing_can_shrink_or_be_cut_anew(flags):
+    found = goodputs(*PAPER, "--failed-fraction", 0.004, "--runs", 3, *flags.split())
     assert found["ntp"] == found["ntp-boost"] == found["drop"] < 0.9
+
+
+def test_it_says_whether_the_job_fits_and_which_policy_training_runs():
+    moment = "--failed-fraction", 0.001, "--runs", 5
+    too_large, fitting = (printed(*PAPER, *moment, "--pp", pp) for pp in (2, 8))
+    assert "does not fit" in too_large
+    assert "not fit" not in fitting
+    assert "ntp-fixed *" in fitting
+    # The state alone would fit.
+    found = answer(*PAPER, *moment, "--seq-len", 1 << 18)
+    assert found["state_bytes"] < found["gpu_bytes"] / 2
+    assert not found["fits"]
 
 
 def test_spare_gpus_in_a_domain_hide_failures():

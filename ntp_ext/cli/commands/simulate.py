@@ -13,9 +13,12 @@ from ntp_ext.cli.errors import naming_flags, one_line_errors
 from ntp_ext.cli.render import answers
 from ntp_ext.cli.render.answers import GIB, JsonOption, ModelOption, PlotOption
 from ntp_ext.cli.render.goodput import describe, title_of
+from ntp_ext.plan.activations import Run
+from ntp_ext.plan.memory import Gpu, Memory
 from ntp_ext.plan.profile import STATE_BYTES, Profile
 from ntp_ext.plan.ranges import require
 from ntp_ext.sim import Cluster, Costs, Rates, Replay, Result, Simulation, read_trace
+from ntp_ext.sim.goodput import DEFAULT_POLICY
 from ntp_ext.textfile import read_text
 
 MAX_FRACTIONS = 32
@@ -44,8 +47,9 @@ def simulate(
     local_batch: Annotated[int, _option(JOB, "Samples for a replica.")] = Cluster.local_batch,
     seq_len: Annotated[int, _option(JOB, "Tokens in a sample.")] = Cluster.seq_len,
     min_tp: Annotated[int, _option(JOB, "A group below this degree idles.")] = Costs.min_tp,
+    gpu_memory: Annotated[float, _option(JOB, "GiB that a GPU has.")] = 80,
     memory_limit: Annotated[
-        float | None, _option(JOB, "GiB of state for a rank, above which its group idles.")
+        float | None, _option(JOB, "GiB of state for a rank.", "what the activations leave")
     ] = None,
     spares: Annotated[
         int | None, _option(JOB, "Domains that the policy 'spares' holds back.", "the best")
@@ -124,21 +128,22 @@ def simulate(
             rates = Rates(days, gpu_mtbf_days, hardware_share, repair, software_hours)
             source, faults = rates, {"source": "rates"} | asdict(rates)
         profile = answers.load_profile(model)
-        if memory_limit is not None:
-            costs = replace(costs, min_tp=max(min_tp, _fitting(profile, memory_limit, cluster)))
+        memory = _memory(profile, cluster, interleave or 1, gpu_memory, memory_limit)
 
-        simulation = Simulation(cluster, profile, costs, blast_radius, seed)
+        simulation = Simulation(cluster, profile, costs, blast_radius, seed, memory["room_bytes"])
         results = [simulation.at_fraction(fraction, runs) for fraction in fractions]
         results += [simulation.over_time(source, runs)] if source else []
         points = [_point(*each) for each in zip_longest(results, fractions)]
         pacing = simulation.pacing
-        costs = replace(costs, interleave=pacing.interleave)
+        costs = replace(costs, interleave=pacing.interleave, min_tp=pacing.least)
         answer = {
             "model": {"name": profile.name, "parameters": profile.parameters},
             "cluster": asdict(cluster)
             | {name: getattr(cluster, name) for name in ("domains", "replicas", "idle_gpus")},
             "costs": asdict(costs) | {"step_seconds": pacing.step_seconds},
             "faults": faults | {"blast_radius": blast_radius, "seed": seed},
+            "default_policy": DEFAULT_POLICY,
+            **memory,
         } | (points[0] if len(points) == 1 else {"sweep": points})
         if plot:
             from ntp_ext.cli.render.pictures import goodput_picture, save
@@ -210,13 +215,26 @@ def _read_replay(
     return replay, {"source": "trace", "node_size": size} | facts
 
 
-def _fitting(profile: Profile, limit: float, cluster: Cluster) -> int:
-    require("memory_limit", limit, 0, 1 << 20)
-    lowest = profile.lowest_degree(limit * GIB * cluster.pp / STATE_BYTES["adamw"])
-    if not lowest or lowest > cluster.tp:
-        state = max(profile.held(cluster.tp)) * STATE_BYTES["adamw"] / cluster.pp / GIB
-        raise ValueError(f"a healthy rank holds {state:,.1f} GiB, and --memory-limit is {limit:g}")
-    return lowest
+def _memory(
+    profile: Profile, cluster: Cluster, interleave: int, gpu_memory: float, limit: float | None
+) -> dict[str, Any]:
+    """Say whether a healthy job fits at its leanest, and how much room its state has."""
+    require("gpu_memory", gpu_memory, 0, 1 << 20)
+    run = Run(cluster.seq_len, sequence_parallel=True, recompute=True, interleave=interleave)
+    gpu, width = Gpu(gpu_memory * GIB), STATE_BYTES["adamw"]
+    stages = Memory(profile, run, width).stages([cluster.tp] * cluster.pp, cluster.local_batch, 1)
+    fits, state = gpu.fits(stages), max(stage.state_bytes for stage in stages)
+    # A stage has what its own activations leave, so the fullest has at least what it holds.
+    room = int(max(min(map(gpu.room, stages)), state)) if fits else None
+    if limit is not None:
+        require("memory_limit", limit, 0, 1 << 20)
+        if (even := max(profile.held(cluster.tp)) * width / cluster.pp / GIB) > limit:
+            raise ValueError(
+                f"a healthy rank holds {even:,.1f} GiB, and --memory-limit is {limit:g}"
+            )
+        room = int(limit * GIB)
+    sizes = {"state_bytes": state, "need_bytes": max(map(gpu.need, stages)), "room_bytes": room}
+    return {"fits": fits, "gpu_bytes": int(gpu.memory)} | sizes
 
 
 def _point(result: Result, fraction: float | None) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from ntp_ext.sim import Result
 POLICIES = {
     "ntp-boost": ("NTP, power boost", GREEN),
     "ntp": ("NTP, elastic batch", BLUE),
-    "ntp-fixed": ("NTP, fixed batch", SKY),
+    "ntp-fixed": ("NTP, fixed batch (default)", SKY),
     "drop": ("drop the replica", RED),
     "spares": ("hot spares", ORANGE),
     "restart": ("checkpoint restart", PINK),

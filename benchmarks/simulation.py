@@ -34,6 +34,7 @@ def check(answer: dict[str, Any], gpus: int, days: int) -> None:
     rates, out = Rates(days=days), answer["down_fraction"]
     repair = rates.hardware_share * mean(rates.repair_days)
     repair += (1 - rates.hardware_share) * rates.software_hours / 24
+    repair += rates.gpu_mtbf_days / gpus  # a repaired GPU rejoins at the next failure
     noise = (answer["runs"] * rates.expected(gpus)) ** -0.5
     assert isclose(out, repair / rates.gpu_mtbf_days, rel_tol=5 * noise), f"{out} of GPUs are out"
     for name in POLICIES:

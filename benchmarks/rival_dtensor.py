@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -33,6 +33,17 @@ PLAN = {
 }
 
 
+def shard(model: Any, mesh: DeviceMesh) -> Any:
+    def replicate(_: object, __: object, output: Tensor) -> DTensor:
+        return DTensor.from_local(output, mesh, [Replicate()], run_check=False)
+
+    for layer in model.model.layers:
+        # As in torchtitan: one all-reduce of an input's gradient, not one for each projection.
+        for norm in layer.input_layernorm, layer.post_attention_layernorm:
+            norm.register_forward_hook(replicate)
+    return parallelize_module(model, mesh, PLAN)
+
+
 class DTensorTrainer:
     """Trains with AdamW and a global norm clipped to 1, on torch.distributed's default group."""
 
@@ -40,24 +51,20 @@ class DTensorTrainer:
         shape = len(layout.degrees), layout.degrees[0]
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
         self._dp, self._tp, self._device = mesh["dp"], mesh["tp"], device
-        self._model = parallelize_module(model.to(device), self._tp, PLAN)
-        for layer in model.model.layers:
-            # As in torchtitan: one all-reduce of an input's gradient, not one for each projection.
-            for norm in layer.input_layernorm, layer.post_attention_layernorm:
-                norm.register_forward_hook(self._replicate)
+        self._model = shard(model.to(device), self._tp)
 
         groups: list[list[Tensor]] = [[]]
         for parameter in reversed(list(model.parameters())):
-            if sum(_local(each).nbytes for each in groups[-1]) >= BUCKET_BYTES:
+            if sum(local(each).nbytes for each in groups[-1]) >= BUCKET_BYTES:
                 groups.append([])
             groups[-1].append(parameter)
         self._buckets, self._missing, self._works = [], [], []
         self._sizes, self._sharded, self._whole, weights = list(map(len, groups)), [], [], []
         for index, group in enumerate(groups):
-            counts = [_local(parameter).numel() for parameter in group]
+            counts = [local(parameter).numel() for parameter in group]
             self._buckets.append(torch.empty(sum(counts), device=device))
             for parameter, view in zip(group, self._buckets[-1].split(counts), strict=True):
-                weights.append(weight := _local(parameter))
+                weights.append(weight := local(parameter))
                 weight.grad = view.view_as(weight)
                 (self._sharded if isinstance(parameter, DTensor) else self._whole).append(view)
                 parameter.register_post_accumulate_grad_hook(partial(self._ready, index, weight))
@@ -72,7 +79,7 @@ class DTensorTrainer:
             targets = F.pad(own[:, 1:], (0, 1), value=-100).flatten()
             loss = F.cross_entropy(logits.flatten(0, 1), targets) / self._dp.size()
             loss.backward()
-        total = _local(loss).clone()
+        total = local(loss).clone()
         dist.all_reduce(total, group=self._dp.get_group())
         while self._works:
             self._works.pop().wait()
@@ -86,20 +93,20 @@ class DTensorTrainer:
         self._optimizer.step()
         return total.item(), norm
 
-    def _replicate(self, _: object, __: object, output: Tensor) -> DTensor:
-        return DTensor.from_local(output, self._tp, [Replicate()], run_check=False)
-
     def _ready(self, bucket: int, weight: Tensor, parameter: Tensor) -> None:
-        gradient = parameter.grad
-        if isinstance(gradient, DTensor):  # the embedding's comes whole
-            gradient = gradient.redistribute(placements=parameter.placements)
-        weight.grad.copy_(_local(gradient))
-        parameter.grad = None
+        weight.grad.copy_(take_gradient(parameter))
         self._missing[bucket] -= 1
         if not self._missing[bucket]:
             group = self._dp.get_group()
             self._works.append(dist.all_reduce(self._buckets[bucket], group=group, async_op=True))
 
 
-def _local(tensor: Tensor) -> Tensor:
+def take_gradient(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    if isinstance(gradient, DTensor):  # the embedding's comes whole
+        gradient = gradient.redistribute(placements=parameter.placements)
+    return local(gradient)
+
+
+def local(tensor: Tensor) -> Tensor:
     return (tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -1,17 +1,18 @@
 """Random kills, freezes, drains and joins against one running job, from a seed.
 
-python benchmarks/soak.py [FAULTS [SEED]] [--settle SECONDS]
+python benchmarks/soak.py [FAULTS [SEED]] [--tp LAYOUT] [--interleave CHUNKS] [--settle SECONDS]
 
 It fails if the job stalls or ends, or if its weights differ from one process's. The target is that
-the workers that live through it all do not grow in threads, descriptors or memory.
+the workers that live through it all do not grow in threads, descriptors or memory. With stages,
+as at `--tp 2/2/2x3`, a fault may also take a whole group at once.
 """
 
 import os
 import random
 import signal
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,7 +20,7 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import torch
@@ -36,19 +37,18 @@ from ntp_ext.launch.local import GRACE_SECONDS, Launch, fork_server
 from ntp_ext.launch.start import start_job
 from ntp_ext.launch.supervisor import Supervisor
 from ntp_ext.launch.worker import WorkerSpec
+from ntp_ext.plan import Layout
 
-DEGREES = 3, 3, 3
-WITNESSES = 0, 3  # never struck, so that a leak would add up in them
 HEARTBEAT, TIMEOUT, STALL = 3, 30, 25  # seconds; a stall is shorter than a collective's timeout
 TOLERANCE = 1e-3  # of a tensor's whole update
 MEMORY_SLACK = 1.05
 
 
-def new_model() -> Any:
+def new_model(layers: int) -> Any:
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 131, "vocab_size": 203}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, num_hidden_layers=2))
+    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, num_hidden_layers=layers))
 
 
 def optimizer_for(model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -61,9 +61,9 @@ def batch(index: int) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.randint(203, (9, 12), generator=generator)}
 
 
-def work(folder: Path, member: Member) -> None:
-    with start_job(member, DEGREES, "cpu", HEARTBEAT) as job:
-        model = ntp_ext.parallelize(new_model(), job)
+def work(folder: Path, layout: Layout, interleave: int, layers: int, member: Member) -> None:
+    with start_job(member, layout, "cpu", HEARTBEAT, interleave=interleave) as job:
+        model = ntp_ext.parallelize(new_model(layers), job)
         trainer = ntp_ext.Trainer(
             model,
             optimizer_for(model),
@@ -78,9 +78,13 @@ def work(folder: Path, member: Member) -> None:
 
 
 class Saboteur:
-    def __init__(self, job: Launch, pool: ThreadPoolExecutor, seed: int) -> None:
+    def __init__(self, job: Launch, layout: Layout, pool: ThreadPoolExecutor, seed: int) -> None:
         self.done: Counter[str] = Counter()
         self.stalls: list[float] = []
+        self.groups_lost, self.layouts = 0, set[str]()
+        # These are never struck, so that a leak would add up in them.
+        self.witnesses = [layout.replica_ranks(replica).start for replica in range(2)]
+        self._size, self._has_stages = layout.world_size, layout.has_stages
         self._launch, self._pool, self._random = job, pool, random.Random(seed)
         self._store = job.address.connect(TIMEOUT)
         self.log = MembershipLog(self._store)
@@ -89,20 +93,29 @@ class Saboteur:
 
     def burst(self) -> None:
         """Inject up to three faults, so close that the later ones fall into a recovery."""
-        workers = Status.wait_for(self._store).workers
-        active = Counter(each.replica for each in workers if each.shard is not None)
-        # One replica is spared, so that no shard loses its last copy.
-        spared = self._random.choice(sorted(active))
-        targets = [w for w in workers if w.replica != spared and w.worker not in WITNESSES]
+        workers, groups = self._workers(), defaultdict(set)
+        active = [each for each in workers if each.shard is not None]
+        for each in active:
+            groups[each.group].add(each.worker)
+        # Groups change replicas even within a burst. But while fewer are struck than there are
+        # replicas, one of those stays whole, and no shard loses its last copy.
+        replicas = len({each.replica for each in active})
+        spared = self._random.sample(sorted(groups), len(groups) - replicas + 1)
+        targets = [w for w in workers if w.group not in spared and w.worker not in self.witnesses]
         self._random.shuffle(targets)
         gone, new = set(), set()
         for _ in range(self._random.randint(1, 3)):
-            missing = sum(DEGREES) - len(workers) + len(gone) - len(new)
-            if not targets or self._random.random() < (missing + 1) / 7:
+            missing = self._size - len(workers) + len(gone) - len(new)
+            if not targets or self._random.random() * (self._size - 2) < missing + 1:
                 new.add(self._join())
             else:
-                gone.add(self._strike(targets.pop()))
+                victims = [targets[-1]]
+                if self._has_stages and self._random.random() < 0.5:  # as when a host fails
+                    victims = [each for each in targets if each.group == victims[0].group]
+                gone |= self._strike(victims)
+                targets = [each for each in targets if each not in victims]
             time.sleep(self._random.uniform(0, 0.3))
+        self.groups_lost += sum(group <= gone for group in groups.values())
         began = time.monotonic()
         self._await(lambda: new <= (present := self._present()) and not gone & present)
         self.train(2)
@@ -110,12 +123,11 @@ class Saboteur:
 
     def refill(self) -> None:
         """Restore the layout at launch, with no spare."""
-        while len(present := self._present()) != sum(DEGREES):
-            if len(present) < sum(DEGREES):
+        while len(present := self._present()) != self._size:
+            if len(present) < self._size:
                 worker = self._join()
             else:
-                workers = Status.wait_for(self._store).workers
-                worker = next(each.worker for each in workers if each.shard is None)
+                worker = next(each.worker for each in self._workers() if each.shard is None)
                 self.log.post(Event("drain", worker))
             self._await(lambda: self._present() != present)
 
@@ -123,7 +135,7 @@ class Saboteur:
         """Measure each witness's threads, descriptors and MB, once abandoned waits have ended."""
         self.refill()
         time.sleep(settle)
-        pids = [w.pid for w in Status.wait_for(self._store).workers if w.worker in WITNESSES]
+        pids = [each.pid for each in self._workers() if each.worker in self.witnesses]
         values = []
         for process in map(psutil.Process, pids):
             samples = []
@@ -139,8 +151,13 @@ class Saboteur:
         goal = self._store.wait_for("steps") + steps
         self._await(lambda: self._store.wait_for("steps") >= goal)
 
+    def _workers(self) -> Sequence[Worker]:
+        status = Status.wait_for(self._store)
+        self.layouts.add(status.tp)
+        return status.workers
+
     def _present(self) -> set[int]:
-        return {each.worker for each in Status.wait_for(self._store).workers}
+        return {each.worker for each in self._workers()}
 
     def _join(self) -> int:
         job, worker = self._launch, self.log.store.new_worker()
@@ -149,14 +166,15 @@ class Saboteur:
         self.done["joins"] += 1
         return worker
 
-    def _strike(self, target: Worker) -> int:
+    def _strike(self, victims: list[Worker]) -> set[int]:
         (kind,) = self._random.choices(["kills", "freezes", "drains"], [6, 3, 1])
-        if kind == "drains":
-            self.log.post(Event("drain", target.worker))
-        else:
-            os.kill(target.pid, signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
-        self.done[kind] += 1
-        return target.worker
+        for each in victims:
+            if kind == "drains":
+                self.log.post(Event("drain", each.worker))
+            else:
+                os.kill(each.pid, signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
+        self.done[kind] += len(victims)
+        return {each.worker for each in victims}
 
     def _await(self, condition: Callable[[], bool], patience: float = STALL) -> None:
         deadline = time.monotonic() + patience
@@ -169,28 +187,42 @@ class Saboteur:
             time.sleep(0.02)
 
 
-def update_error(folder: Path) -> tuple[int, float]:
+def update_error(folder: Path, layers: int) -> tuple[int, float]:
     """Return the last checkpoint's steps, and its worst tensor's error against one process."""
     checkpoint = Checkpoint(checkpoints_in(folder)[0])
     export_model(checkpoint, folder / "model")
-    ours, model = LlamaForCausalLM.from_pretrained(folder / "model").state_dict(), new_model()
+    ours, model = LlamaForCausalLM.from_pretrained(folder / "model").state_dict(), new_model(layers)
     optimizer, steps = optimizer_for(model), checkpoint.content["ledger"]["steps"]
     for tokens in (batch(index)["input_ids"] for index in range(steps)):
         model(tokens, labels=tokens).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    start, whole = new_model().state_dict(), model.state_dict()
+    start, whole = new_model(layers).state_dict(), model.state_dict()
     errors = [(ours[k] - whole[k]).norm() / (whole[k] - start[k]).norm() for k in whole]
     return steps, torch.stack(errors).max().item()
 
 
-def main(faults: Count = 200, seed: int = 0, *, settle: Count = TIMEOUT + 2) -> bool:
+def redundant(tp: str) -> None:
+    if len(Layout.of(tp).replicas) < 2:
+        raise ValueError(f"{tp} is one replica, which no fault would leave whole")
+
+
+def main(
+    faults: Count = 200,
+    seed: int = 0,
+    *,
+    tp: Annotated[str, redundant] = "3,3,3",
+    interleave: Count = 1,
+    settle: Count = TIMEOUT + 2,
+) -> bool:
+    layout = Layout.of(tp)
+    layers = 2 * max(layout.stages) * interleave  # so that there is a choice of cuts
     with TemporaryDirectory() as name, fork_server(["__main__", LlamaForCausalLM.__module__]):
         folder = Path(name)
-        job = Launch(partial(work, folder), sum(DEGREES), TIMEOUT)
+        job = Launch(partial(work, folder, layout, interleave, layers), layout.world_size, TIMEOUT)
         with ThreadPoolExecutor(64) as pool:
-            saboteur, usage = Saboteur(job, pool, seed), []
+            saboteur, usage = Saboteur(job, layout, pool, seed), []
             try:
                 for goal in faults // 5, faults:  # allocators settle in the first part
                     while saboteur.done.total() - saboteur.done["drains"] < goal:
@@ -201,15 +233,16 @@ def main(faults: Count = 200, seed: int = 0, *, settle: Count = TIMEOUT + 2) -> 
             finally:
                 with suppress(RuntimeError):
                     saboteur.log.post(Event("failed", text="the soak is over", status=1))
-        steps, error = update_error(folder)
+        steps, error = update_error(folder, layers)
         went_back = (folder / "went back").exists()
 
     stalls, deaths = saboteur.stalls, saboteur.log.deaths()
     print(", ".join(f"{number} {kind}" for kind, number in saboteur.done.most_common()))
+    print(f"{saboteur.groups_lost} whole groups lost, {len(saboteur.layouts)} distinct layouts")
     print(f"from a burst to two steps on: median {median(stalls):.1f} s, most {max(stalls):.1f} s")
     print(f"after {steps} steps, the worst tensor's update is off by {error:.1e} of it")
     grew = False
-    for worker, before, after in zip(WITNESSES, *usage, strict=True):
+    for worker, before, after in zip(saboteur.witnesses, *usage, strict=True):
         print(f"worker {worker}: threads, descriptors and MB went from {before} to {after}")
         grew |= after[0] > before[0] or after[1] > before[1] or after[2] > MEMORY_SLACK * before[2]
     print(f"no worker grows: {'missed' if grew else 'met'}")

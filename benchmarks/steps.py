@@ -8,6 +8,7 @@ store, and no second all-reduce in the commit. Heartbeats run in all three.
 """
 
 import sys
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from tempfile import NamedTemporaryFile
@@ -62,10 +63,27 @@ def record(step: Action, metrics: list[object]) -> None:
     metrics.append(step())
 
 
-def measure(job: ntp_ext.Job, file: str, names: list[str], most_rounds: int) -> list[Row]:
+def start_torch_distributed(job: ntp_ext.Job, file: str) -> None:
     backend, size = "nccl" if job.device.type == "cuda" else "gloo", job.layout.world_size
     stop_preempting()  # so that the rival's gloo runs as ours does
     dist.init_process_group(backend, store=dist.FileStore(file, -1), rank=job.rank, world_size=size)
+
+
+def time_same_steps(steps: Sequence[Action], rounds: int, job: ntp_ext.Job) -> list[list[float]]:
+    """Time training steps in turns, and check that all give the same losses and norms."""
+    metrics: list[list[object]] = [[] for _ in steps]
+    actions = [partial(record, *pair) for pair in zip(steps, metrics, strict=True)]
+    for action in actions * 3:  # to warm up
+        action()
+    seconds = in_turns(actions, rounds, job)
+    for action in actions:  # a step's metrics say nothing of its own update
+        action()
+    torch.testing.assert_close(metrics[1:], metrics[:1] * len(steps[1:]), rtol=1e-3, atol=0)
+    return seconds
+
+
+def measure(job: ntp_ext.Job, file: str, names: list[str], most_rounds: int) -> list[Row]:
+    start_torch_distributed(job, file)
 
     def compare(name: str, shape: dict[str, int], length: int, rounds: int) -> list[Row]:
         model, plain = (ntp_ext.parallelize(tiny_model(**shape), job) for _ in range(2))
@@ -79,14 +97,7 @@ def measure(job: ntp_ext.Job, file: str, names: list[str], most_rounds: int) -> 
             return result.loss, result.grad_norm
 
         steps = ours, plain_loop(plain, job, tokens), lambda: rival.step(tokens)
-        metrics: list[list[object]] = [[] for _ in steps]
-        actions = [partial(record, *pair) for pair in zip(steps, metrics, strict=True)]
-        for action in actions * 3:  # to warm up
-            action()
-        on, off, theirs = in_turns(actions, min(rounds, most_rounds), job)
-        for action in actions:  # a step's metrics say nothing of its own update
-            action()
-        torch.testing.assert_close(metrics[1:], [metrics[0]] * 2, rtol=1e-3, atol=0)
+        on, off, theirs = time_same_steps(steps, min(rounds, most_rounds), job)
         return [
             Row(f"{name}: beside DTensor", on, theirs, at_most=0.9),
             Row(f"{name}: failure handling on, beside off", on, off, at_most=1.01),

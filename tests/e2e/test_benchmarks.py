@@ -37,12 +37,14 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "network": "1000 --cases 1 --rounds 1 --shrink 12",
     "one_rank": "tiny --rounds 1",
     "parity": "model 2,1",
+    "pipeline": "--model 3M --most-rounds 1 --sleep-ms 1 --cases 2",
     "planning": "--models 1 --layouts 1",
     "recovery": "1 --tp 1,2",
     "simulation": "--most-days 1",
     "soak": "3 --settle 1",
     "steps": "2,2 3M --most-rounds 1",
 }
+STAGED_SOAK = "soak", "4 --tp 2/1,2/1 --interleave 2 --settle 1"
 # These change their process for good. The rest run in this one, and share its imports.
 OWN_PROCESS = {"bandwidth", "network", "one_rank"}
 
@@ -72,16 +74,16 @@ def test_every_program_has_a_smoke_test_and_takes_check(name, exit_of, capsys):
     assert "[--check]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(("name", "line"), [*TINY.items(), STAGED_SOAK], ids=[*TINY, "stages"])
 def test_a_benchmark_finds_itself_and_its_rival_right(
-    name, tmp_path, preloaded, monkeypatch, exit_of, capfd
+    name, line, tmp_path, preloaded, monkeypatch, exit_of, capfd
 ):
     if name == "network" and subprocess.run("unshare -Urn tc qdisc", shell=True).returncode:
         pytest.skip("needs iproute2, and the right to make namespaces")
     for part in tiny_model(vocab=demo.BYTES + 1), demo.tokenizer():
         part.save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-    arguments = "--check", *TINY[name].split()
+    arguments = "--check", *line.split()
     if name in OWN_PROCESS:
         status, output = run(ROOT / f"benchmarks/{name}.py", *arguments)
         assert status == (MISSED in output), output

@@ -84,7 +84,8 @@ class Saboteur:
         self.groups_lost, self.layouts = 0, set[str]()
         # These are never struck, so that a leak would add up in them.
         self.witnesses = [layout.replica_ranks(replica).start for replica in range(2)]
-        self._size, self._has_stages = layout.world_size, layout.has_stages
+        self._size = max(layout.degrees) * len(layout.degrees)  # joiners fill up small groups
+        self._has_stages = layout.has_stages
         self._launch, self._pool, self._random = job, pool, random.Random(seed)
         self._store = job.address.connect(TIMEOUT)
         self.log = MembershipLog(self._store)
@@ -122,7 +123,7 @@ class Saboteur:
         self.stalls.append(time.monotonic() - began)
 
     def refill(self) -> None:
-        """Restore the layout at launch, with no spare."""
+        """Fill every group, with no spare."""
         while len(present := self._present()) != self._size:
             if len(present) < self._size:
                 worker = self._join()

@@ -147,13 +147,11 @@ def main(
     with fork_server(["torch", "steps", "rival_pipelining"]):
         if "step" in (parts or PARTS):
             rows = []
-            for name in (
-                MODELS if model == "all" else [model]
-            ):  # a job's first model decides its cut
+            names = MODELS if model == "all" else [model]
+            for name in names:  # each in a job of its own, as a job's first model decides its cut
                 with NamedTemporaryFile() as file:
-                    rows += Ranks("auto")("2/2", beside_pipelining, file.name, name, most_rounds)[
-                        :1
-                    ]
+                    row, *_ = Ranks("auto")("2/2", beside_pipelining, file.name, name, most_rounds)
+                rows.append(row)
             met &= publish("pipeline", "Time of a step at 2/2", rows)
         if "bubble" in (parts or PARTS):
             timing = sleep_ms / 1000, min(BUBBLE_ROUNDS, most_rounds)

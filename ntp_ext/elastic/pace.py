@@ -23,14 +23,13 @@ from ntp_ext.metrics import ReplicaResult
 from ntp_ext.pipeline.cutting import usage_of
 from ntp_ext.plan import TensorSpec, split_batch
 from ntp_ext.plan.balance import WINDOWS, Balancer
-from ntp_ext.plan.batch import busiest_work
+from ntp_ext.plan.batch import busiest_work, micro_batch_size
 from ntp_ext.plan.placement import Candidate, Placement
 from ntp_ext.plan.profile import EXPONENT
 from ntp_ext.reshard.commit import Sums, Terms
 
 # Each has a number for every group, which the commit sums over that group's ranks.
 READINGS = *Laps._fields, "passes", "metered", "watts", "joules", "extra_power", "is_enough"
-PASSES_PER_STAGE = 4  # by default, which keeps a pipeline's bubble under a fifth of its step
 
 
 class Pacer:
@@ -182,9 +181,8 @@ class Pacer:
         job, replica_id = self._job, self._job.member.place.replica_id or 0
         ranks, stages = list(map(sum, job.launched.replicas)), job.launched.stages[replica_id]
         at_launch = len(split_batch(samples, self._speeds or ranks)[replica_id])
-        passes = 1 if stages == 1 else PASSES_PER_STAGE * stages
-        most = max(math.ceil(at_launch * job.pipeline.size / ranks[replica_id]) // passes, 1)
-        return math.ceil(share / math.ceil(share / most))
+        usual = math.ceil(at_launch * job.pipeline.size / ranks[replica_id])
+        return micro_batch_size(share, usual, stages)
 
     def _advise(self, samples: int, sync: float) -> None:
         if not (found := self.balancer.alternative(samples, self._job.layout, sync)):

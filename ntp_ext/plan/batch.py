@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 
 from ntp_ext.plan.tensor import TensorSpec
 
+PASSES_PER_STAGE = 4  # by default, which keeps a pipeline's bubble under a fifth of its step
+
 
 def split_batch(samples: int, speeds: Sequence[float]) -> list[range]:
     """Choose each replica's samples so that the last replica to finish does so soonest."""
@@ -43,6 +45,12 @@ def shrink_batch(quotas: Sequence[int], speeds: Sequence[float]) -> list[int]:
     for _, replica in later[: max(range(len(rates)), key=lambda n: (rates[n], n))]:
         counts[replica] += 1
     return counts
+
+
+def micro_batch_size(share: int, usual_share: int, stages: int) -> int:
+    """Cut a share evenly, into pieces no larger than those of the replica's `usual_share`."""
+    most = max(usual_share // (1 if stages == 1 else PASSES_PER_STAGE * stages), 1)
+    return math.ceil(share / math.ceil(share / most)) if share else 1
 
 
 def busiest_work(matrices: Iterable[tuple[TensorSpec, float]], degree: int) -> float:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from ntp_ext.plan.activations import Run
 from ntp_ext.plan.balance import Balance, Balancer
-from ntp_ext.plan.batch import split_batch
+from ntp_ext.plan.batch import micro_batch_size, split_batch
 from ntp_ext.plan.cohorts import choose_grouping
 from ntp_ext.plan.layout import Layout
-from ntp_ext.plan.memory import micro_batch_size
 from ntp_ext.plan.place import Chunks
 from ntp_ext.plan.profile import EXPONENT, Profile
 from ntp_ext.plan.sync import holders_of, plan_staged_sync

@@ -17,7 +17,6 @@ from ntp_ext.plan.schedule import plan_turns
 from ntp_ext.plan.stages import Floats
 
 MARGIN = 0.1  # of a GPU, assumed: for CUDA, NCCL, the sync's scratch and backward's temporaries
-PASSES_PER_STAGE = 4  # as training has by default
 MAX_SUGGESTED_STAGES = 64
 
 
@@ -90,12 +89,6 @@ class Memory:
         if run.recompute:
             kept[:-1] = saved_bytes([Saved(model.hidden, FLOAT, "residual")], run, samples, degree)
         return kept, redone
-
-
-def micro_batch_size(share: int, even_share: int, stages: int) -> int:
-    """Give training's default size, where `even_share` is the replica's by its ranks alone."""
-    most = max(even_share // (1 if stages == 1 else PASSES_PER_STAGE * stages), 1)
-    return ceil(share / ceil(share / most)) if share else 1
 
 
 def suggest(

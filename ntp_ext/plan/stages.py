@@ -75,9 +75,13 @@ class Chain:
         return int(_size((each for each in self._state if each[0].is_in(chunks)), degree))
 
     def _best_cut(self, degrees: tuple[int, ...], room: float | None) -> list[Chunks] | None:
+        if room is not None:
+            # First, as the search below gives each of a stage's chunks only an even share of it.
+            fastest = self._cut(degrees, None)
+            if fastest and max(map(self.need, degrees, fastest)) <= room:
+                return fastest
         if len(degrees) == 1:
-            whole = ((0, self.layers),)
-            return [whole] if room is None or self.need(degrees[0], whole) <= room else None
+            return [((0, self.layers),)] if room is None else None
         times = {degree: self._allowed(degree, room) for degree in set(degrees)}
         turns = degrees * self.interleave
         slowest, _ = _cheapest([times[degree] for degree in turns], np.maximum)

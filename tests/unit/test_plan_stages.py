@@ -105,6 +105,7 @@ def test_cuts_follow_degrees_and_count_both_ends():
     assert counts(chain_of([1] * 9 + [3]).cut([1, 1, 1])) == [4, 4, 2]  # the output layer
     assert counts(chain_of([1] * 11, embedding=2).cut([1, 1, 1])) == [3, 4, 4]
     assert even_chain(8, 2).cut([1, 1]) == [((0, 2), (4, 6)), ((2, 4), (6, 8))]
+    assert counts(even_chain(9, 2).cut([1, 1, 1], room=3 * LAYER)) == [3, 3, 3]
     assert even_chain(8, 2).cut([3]) == [((0, 8),)]
     with pytest.raises(ValueError, match="3 layers, which is too few for 2 stages of 2 chunks"):
         even_chain(3, 2).cut([1, 1])

@@ -6,6 +6,7 @@ passes on as much as the console takes.
 
 from __future__ import annotations
 
+import logging
 import os
 import select
 import sys
@@ -17,10 +18,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 RELAYED = "NTP_EXT_RELAYED"  # in the environment of a supervisor's descendants
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 STANDARD = 1, 2
 BACKLOG_BYTES = 1 << 22
 PATIENCE_SECONDS = 2.0  # at the end, for a console that takes nothing more
 DROPPED = b"\n[output was dropped here, as the console did not take it]\n"
+
+
+def time_of_day(when: float | None = None) -> str:
+    return time.strftime(TIME_FORMAT, time.localtime(when))
+
+
+def stamp_warnings() -> None:
+    """Begin this process's warnings with the time, unless a person is watching them."""
+    logger = logging.getLogger("ntp_ext")
+    if not os.isatty(2) and not logger.hasHandlers():
+        logger.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", TIME_FORMAT))
 
 
 def is_relayed() -> bool:

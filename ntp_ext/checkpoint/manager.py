@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ntp_ext.checkpoint.manifest import (
     Checkpoint,
     DamagedCheckpoint,
@@ -111,6 +113,21 @@ class CheckpointManager:
             if self._saving and self._saving.problem:
                 raise OSError(self._saving.problem)
         return self.folder / folder_name(self._state.steps)
+
+    def save_stranded(self) -> Path:
+        """Write a checkpoint with no store. All ranks call this, and meet in collectives."""
+        job, keep, note = self._job, self._checkpoints.keep, self._checkpoints.note
+        self.flush()
+        saving = Saving(self._state, job, self._staging, self.folder, keep, False, note, True)
+        for action in saving.wait, saving.publish if job.rank == 0 else saving.wait:
+            action()
+            failures = job.world.all_reduce(
+                torch.tensor([saving.problem is not None]).long().to(job.device)
+            )
+            job.confirm(job.world)
+            if failures:
+                raise Refusal(saving.problem or "another rank cannot write its part")
+        return saving.path
 
     def flush(self) -> None:
         if self._saving:

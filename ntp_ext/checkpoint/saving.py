@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -71,6 +74,9 @@ class Saving:
 
     No rank waits for another. If one dies first, the checkpoint never gets its name.
 
+    Args:
+        is_stranded: The store is out of reach, so it is for the caller to `publish`.
+
     Attributes:
         problem: Once `wait` returns, why the checkpoint failed, if this rank knows.
     """
@@ -84,6 +90,7 @@ class Saving:
         keep: int,
         warns: bool,
         note: str | None,
+        is_stranded: bool = False,
     ) -> None:
         self._warns = warns
         self.problem: str | None = None
@@ -94,11 +101,12 @@ class Saving:
             self.judge(is_sound=False)
         self._keep = keep
         self._size = job.layout.world_size
-        self._worker, self._job_store = job.worker, job.member.store
-        attempt = job.control.broadcast(uuid.uuid4().hex[:8])
-        self._store, self._attempt = job.epoch.store, attempt
+        self._worker, self._store = job.worker, None if is_stranded else job.member.store
+        # An epoch is stranded only once.
+        attempt = f"{job.epoch.number:08x}"
+        self._attempt = attempt = attempt if is_stranded else job.control.broadcast(_token())
         self._draft = folder / f".{self.path.name}.{attempt}"
-        self._file = f"rank-{job.rank:05d}.safetensors"
+        self._file = _file_of(job.rank)
         self._place = [job.group, job.shard]
         entries = state.tensors.entries()
         own = {
@@ -119,17 +127,33 @@ class Saving:
         self.judge(is_sound=True)
         self._thread.join()
 
+    def publish(self) -> None:
+        """Write the manifest from all ranks' receipts, and give the checkpoint its name."""
+        with self._noting_problems():
+            self._publish([self._take_receipt(rank) for rank in range(self._size)])
+
     def _run(self) -> None:
+        with self._noting_problems():
+            problem: str | None = self._write()
+            if self._store:
+                problem = self._store.hand_in(self.step, self._attempt, problem or "", self._size)
+            if problem:
+                raise OSError(problem)
+            if self._store and problem is not None:
+                self.publish()
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
         try:
-            if receipts := self._store.hand_in(self._attempt, self._write(), self._size):
-                self._publish(receipts)
+            yield
         except (OSError, StoreError) as error:
             shutil.rmtree(self._draft, ignore_errors=True)
             self.problem = f"cannot save the checkpoint {self.path}: {error}"
             if self._warns:
                 logging.getLogger("ntp_ext").warning("%s", self.problem)
 
-    def _write(self) -> dict[str, Any]:
+    def _write(self) -> str:
+        """Write this rank's file, and a receipt for it, or else say why not."""
         pieces, self._pieces = self._pieces, {}
         file = self._draft / self._file
         try:
@@ -137,24 +161,26 @@ class Saving:
             save_file({piece_name(*name): piece for name, piece in pieces.items()}, file)
             file.chmod(self._draft.stat().st_mode & 0o666)  # safetensors ignores the umask
             _sync(file)
-            size = file.stat().st_size
+            listed = [
+                (key, Piece(self._file, start, start + len(piece), checksum(piece)))
+                for (key, start), piece in pieces.items()
+            ]
+            receipt = {"bytes": file.stat().st_size, "place": self._place, "pieces": listed}
+            file.with_suffix(".json").write_text(json.dumps(receipt | {"outline": self._outline}))
         except (OSError, SafetensorError) as error:
-            return {"problem": str(error)}
-        listed = [
-            (key, Piece(self._file, start, start + len(piece), checksum(piece)))
-            for (key, start), piece in pieces.items()
-        ]
-        receipt = {"file": self._file, "bytes": size, "place": self._place, "pieces": listed}
-        return receipt | {"outline": self._outline}
+            return str(error)
+        return ""
+
+    def _take_receipt(self, rank: int) -> dict[str, Any]:
+        file = self._draft / _file_of(rank)
+        with suppress(FileNotFoundError):
+            receipt: dict[str, Any] = json.loads(file.with_suffix(".json").read_text())
+            file.with_suffix(".json").unlink()
+            if file.stat().st_size == receipt["bytes"]:
+                return receipt
+        raise OSError(f"{file.name} is not there: all hosts must share the folder")
 
     def _publish(self, receipts: list[dict[str, Any]]) -> None:
-        for receipt in receipts:
-            if "problem" in receipt:
-                raise OSError(receipt["problem"])
-            file = self._draft / receipt["file"]
-            if not file.is_file() or file.stat().st_size != receipt["bytes"]:
-                raise OSError(f"{file.name} is not there: all hosts must share the folder")
-        receipts.sort(key=lambda receipt: receipt["place"])
         content = receipts[0]["outline"]
         content["random"] = [[{} for _ in range(degree)] for degree in content["tp"]]
         for receipt in receipts:
@@ -167,18 +193,35 @@ class Saving:
         (self._draft / MANIFEST).write_text(sealed(content), "utf-8")
         _sync(self._draft / MANIFEST)
         _sync(self._draft)
-        log = MembershipLog(self._job_store)
-        log.refresh()
-        if self.path.exists() or self._worker not in log.live:
+        if self.path.exists() or self._is_excluded():
             shutil.rmtree(self._draft, ignore_errors=True)
             return
         self._draft.rename(self.path)
         _sync(self.path.parent)
         self._is_sound.add_done_callback(self._retire_older)
+        with suppress(StoreError):
+            if self._store:
+                self._store.publish("checkpoint", [str(self.path), time.time()])
+
+    def _is_excluded(self) -> bool:
+        """Tell whether the job has gone on without this worker."""
+        if not self._store:  # all its ranks have just answered
+            return False
+        log = MembershipLog(self._store)
+        log.refresh()
+        return self._worker not in log.live
 
     def _retire_older(self, is_sound: Future[bool]) -> None:
         if is_sound.result():
             _prune(self.path, self._keep)
+
+
+def _file_of(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def _token() -> str:
+    return uuid.uuid4().hex[:8]
 
 
 def _own_pieces(
@@ -220,7 +263,7 @@ def _prune(newest: Path, keep: int) -> None:
     folder = newest.parent
     for old in [path for path in checkpoints_in(folder) if step_of(path) <= step_of(newest)][keep:]:
         # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        shutil.rmtree(old.rename(folder / f".{old.name}.{uuid.uuid4().hex[:8]}"), True)
+        shutil.rmtree(old.rename(folder / f".{old.name}.{_token()}"), True)
     for path in folder.iterdir():
         leftover = re.fullmatch(r"\.step-([0-9]+)\.[0-9a-f]{8}", path.name)
         if leftover and int(leftover[1]) < step_of(newest):

@@ -15,8 +15,9 @@ import typer
 
 from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.comm import JobFailure
-from ntp_ext.control import Address, Status, StoreError
+from ntp_ext.control import Address, JobStore, Status, StoreError
 from ntp_ext.control.address import PROBE_SECONDS
+from ntp_ext.control.etcd import parse_url
 from ntp_ext.control.heartbeats import has_signed_off
 from ntp_ext.control.membership import Event, MembershipLog
 from ntp_ext.launch.torchrun import supervise_joiner
@@ -27,9 +28,17 @@ POLL_SECONDS = 0.1
 
 
 class Remote:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, etcd: str | None = None) -> None:
         self.record = None
-        if not Path(target).exists() and (
+        if target.startswith("etcd:"):
+            target, etcd = "", target
+        if etcd is not None:
+            parse_url(etcd)
+        elif not target:
+            raise ValueError("name the job, or its etcd with --store")
+        if etcd and not (target and Path(target).is_dir()):
+            store, target = _find_in(etcd, target), target or etcd
+        elif not Path(target).exists() and (
             match := re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", target)
         ):
             store = Address(match[1], int(match[2]), prefix="").probe()
@@ -37,7 +46,7 @@ class Remote:
             folder = RunFolder(Path(target))
             is_held = folder.is_held()
             self.record = None if is_held and not folder.record.exists() else folder.read_record()
-            store = self.record.find_job() if self.record else None
+            store = self.record.find_job(etcd) if self.record else None
             if is_held and not store:
                 raise JobFailure(f"the job in {target} is starting")
         else:
@@ -47,19 +56,19 @@ class Remote:
             )
         if store is None:
             raise JobFailure(f"no job is running at {target}")
-        self._store = store
+        self.store = store
         self.log = MembershipLog(store)
 
     def status(self) -> Status:
         self.log.refresh()
         if self.log.outcome:
             raise JobFailure("the job has ended")
-        if not (status := Status.read(self._store)):
+        if not (status := Status.read(self.store)):
             raise JobFailure("the job is starting, and has no Trainer yet")
         return status
 
     def steps(self) -> int:
-        return int(self._store.wait_for("steps"))
+        return int(self.store.wait_for("steps"))
 
     def drain(self, workers: Sequence[int], host: str | None) -> str:
         status = self.status()
@@ -95,7 +104,7 @@ class Remote:
             raise ValueError(f"{flag} must be from 0 to {len(launched.degrees) - 1}, not {group}")
         if gpu is not None and gpu < 0:
             raise ValueError(f"--gpu must be at least 0, not {gpu}")
-        worker, address = self._store.new_worker(), Address.of(self._store)
+        worker, address = self.store.new_worker(), Address.of(self.store)
         gpu = self._claim_gpu(status, worker) if gpu is None else gpu
         typer.echo(f"starting worker {worker} with local rank {gpu}")
         done = threading.Event()
@@ -110,7 +119,7 @@ class Remote:
 
     def _claim_gpu(self, status: Status, worker: int) -> int:
         """Take this host's first GPU that no worker has, counting those that are still starting."""
-        host, store = socket.gethostname(), self._store
+        host, store = socket.gethostname(), self.store
         live = [each for each in status.workers if each.worker in self.log.live]
         taken = {each.local_rank for each in live if each.host == host}
         gone = self.log.known - self.log.live
@@ -125,7 +134,7 @@ class Remote:
         said = ""
         with suppress(StoreError):
             while not done.wait(POLL_SECONDS):
-                status = Status.wait_for(self._store)
+                status = Status.wait_for(self.store)
                 for each in (each for each in status.workers if each.worker == worker):
                     stage = f"stage {each.stage} of " * bool(each.layers)
                     place = f"is shard {each.shard} of {stage}replica {each.replica}"
@@ -137,6 +146,16 @@ class Remote:
                         )
         if not said:
             typer.echo(f"worker {worker} ended before it had joined the job")
+
+
+def _find_in(etcd: str, name: str) -> JobStore | None:
+    """Find the job whose name is `name`, or that and the random part of it."""
+    jobs = Address.all_in_etcd(etcd)
+    named = [job for job in jobs if name in ("", str(job), str(job).rpartition("-")[0])]
+    running = {str(job): store for job in named if (store := job.probe())}
+    if len(running) > 1:
+        raise ValueError(f"{etcd} has several jobs, so name one: {', '.join(running)}")
+    return next(iter(running.values()), None)
 
 
 def _names(status: Status) -> set[int]:

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from ntp_ext.comm.epoch import Epoch
 from ntp_ext.comm.faults import device_fault
-from ntp_ext.control import JobStore, StoreError, StoreGroup
+from ntp_ext.control import EpochStore, JobStore, StoreError, StoreGroup
 from ntp_ext.control.membership import FAILED, REFUSED, Event, Kind, MembershipLog
 from ntp_ext.control.store import POLL_SECONDS
 from ntp_ext.errors import CommunicationError, JobFailure, Refusal
@@ -44,6 +44,7 @@ class Member:
         worker: This process's number in the log.
         control: All workers at launch. A joiner is alone in it.
         answers_requests: Whether something will answer the log's requests between steps.
+        is_stranded: Whether the job's etcd has stayed away for too long.
         step_in_flight: The step that it is in, or else 0.
         site: What NVML knows of its GPU.
     """
@@ -66,7 +67,7 @@ class Member:
         self.place = Place(group_id)
         self.role = Role.SPARE if self.joiner else Role.PROVEN
         self.is_supervised = tripwire is not None
-        self.answers_requests = False
+        self.answers_requests = self.is_stranded = False
         self.step_in_flight = 0
         self.site = Site()
         self._tripwire = tripwire or Tripwire()
@@ -77,7 +78,7 @@ class Member:
         self._watcher = threading.Thread(target=self._watch, name="ntp-member", daemon=True)
         self._lock = threading.Lock()
         if self.joiner:
-            self.control = self.group_of([worker], f"worker {worker}")
+            self.control = StoreGroup(EpochStore(JobStore.in_memory(), 0, timeout), "alone", 0, 1)
         else:
             self.control = self.group_of(range(self.log.launched), "launch")
 
@@ -158,6 +159,15 @@ class Member:
     def prove(self) -> None:
         self.role = Role.PROVEN
 
+    def set_patience(self, seconds: float) -> None:
+        for store in self.store, self._news.store:
+            store.set_patience(seconds)
+
+    def strand(self) -> None:
+        """Stop waiting for an etcd. Without an embedded store, the supervisor ends this process."""
+        self.is_stranded = self.store.is_etcd
+        self.set_patience(0)
+
     def on_leaving(self, name: str, cleanup: Callable[[], None]) -> None:
         """Run `cleanup` at the end. An earlier one of the same name runs now."""
         if name in self._cleanups:
@@ -235,19 +245,23 @@ class Member:
         self.fail(error) if error else self.exit()
 
     def _watch(self) -> None:
-        news = self._news
-        with suppress(StoreError):  # without the store, the supervisor ends this process
-            while True:
-                news.wait()
-                event = news.events[-1]
-                with self._lock:
-                    epoch = self.epoch
-                    limit = len(news.events) if self.awaits_quorum else news.interrupted_before
-                if limit > epoch.number or (event.kind == "close" and self.is_deserted):
-                    epoch.interrupt(str(event), news.store)
-                if event.kind == "died" and event.worker == self.worker:
-                    self._vanish(event.status or FAILED)
-                if event.kind == "stop" and not self.answers_requests:
-                    self._vanish(event.status)
-                if news.outcome or (event.worker == self.worker and self.worker not in news.live):
-                    return
+        try:
+            self._follow(self._news)
+        except StoreError:
+            self.strand()
+
+    def _follow(self, news: MembershipLog) -> None:
+        while True:
+            news.wait()
+            event = news.events[-1]
+            with self._lock:
+                epoch = self.epoch
+                limit = len(news.events) if self.awaits_quorum else news.interrupted_before
+            if limit > epoch.number or (event.kind == "close" and self.is_deserted):
+                epoch.interrupt(str(event), news.store)
+            if event.kind == "died" and event.worker == self.worker:
+                self._vanish(event.status or FAILED)
+            if event.kind == "stop" and not self.answers_requests:
+                self._vanish(event.status)
+            if news.outcome or (event.worker == self.worker and self.worker not in news.live):
+                return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -38,7 +39,10 @@ class NcclCommunicator(Communicator):
         roots = range(0, size, RANKS_PER_ROOT)
         if rank in roots:
             store.pin(f"{name}/id {rank}", nccl.unique_id())
-        ids = b"".join(store.read(f"{name}/id {root}") for root in roots)
+        if rank == 0:  # all fetch these, and they are much alike
+            ids = b"".join(store.read(f"{name}/id {root}") for root in roots)
+            store.pin(f"{name}/ids", zlib.compress(ids))
+        ids = zlib.decompress(store.read(f"{name}/ids"))
         self.native = NcclGroup(nccl, ids, rank, size, device, store.timeout)
         self.groups_messages = nccl.library.groups_messages()
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ntp_ext.control.decision import Decision
 from ntp_ext.control.membership import REQUESTS, Event, MembershipLog
-from ntp_ext.control.quorum import Quorum
 
 
 class Backlog:
@@ -44,13 +44,13 @@ class Backlog:
         """Note a new layout's workers. Those of the last one count until the epoch is settled."""
         self._peers = set(workers) | (self._peers if is_active else set())
 
-    def settle(self, quorum: Quorum, epoch: int) -> None:
+    def settle(self, decision: Decision, epoch: int) -> None:
         """Note that `epoch` has begun, so that the events before it have had their effect."""
-        self._retries, self._settled = (quorum.steps, quorum.retries), epoch
-        self._peers &= quorum.reports.keys()
+        summary = decision.summary
+        self._retries, self._settled = (summary.steps, summary.retries), epoch
+        self._peers &= decision.roster.keys()
         asked = any(event.kind in REQUESTS for event in self._log.events[self.answered : epoch])
-        has_spares = not all(report.is_active for report in quorum.reports.values())
-        if quorum.at_boundary or not (asked or has_spares):
+        if summary.at_boundary or not (asked or summary.has_spares):
             self.answered = epoch
 
     def _unsettled(self, epoch: int) -> list[Event]:

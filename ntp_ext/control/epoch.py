@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 import time
 from collections.abc import Iterator
@@ -68,26 +67,15 @@ class EpochStore:
         for key in awaited:
             decide_once(self._part_of(store), key, INTERRUPTED)
 
-    def hand_in(self, save: str, receipt: object, writers: int) -> list[Any] | None:
-        """Add a receipt for a checkpoint, without waiting. The last writer gets them all."""
-        receipts, count = f"save {save}/receipts", f"save {save}/count"
-        self.backend.append(receipts, json.dumps(receipt) + "\n")
-        if self.backend.add(count, 1) < writers:
-            return None
-        lines = self.backend.get(receipts).splitlines()
-        for key in receipts, count:
-            self.backend.delete_key(key)
-        return list(map(json.loads, lines))
-
     @contextmanager
     def downloading(self, takes_part: bool) -> Iterator[None]:
         """Leave the block only once no worker that takes part is in it, however long that is."""
-        self.backend.add("downloading", int(takes_part))
+        self.backend.add("downloads begun", int(takes_part))
         try:
             yield
         finally:
-            self.backend.add("downloading", -int(takes_part))
-            while self.backend.add("downloading", 0):
+            self.backend.add("downloads ended", int(takes_part))
+            while self.backend.add("downloads ended", 0) < self.backend.add("downloads begun", 0):
                 if self._cause is not None:
                     raise CommunicationError("the job changed during a download")
                 time.sleep(10 * POLL_SECONDS)
@@ -97,7 +85,7 @@ class EpochStore:
         return str(self._part_of(store).compare_set(f"{group}/furthest", before, after).decode())
 
     def _part_of(self, store: JobStore) -> Any:
-        return dist.PrefixStore(f"epoch {self.epoch}", store.backend)
+        return store.within(f"epoch {self.epoch}")
 
 
 class GlooStore(dist.Store):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -48,26 +48,46 @@ class StoreGroup:
 
     def gather(self, purpose: str, value: object, timeout: float | None = None) -> list[Any]:
         """Return every rank's value, through JSON."""
+        values: list[Any] = self.reduce(purpose, value, list, timeout)[0]
+        return values
+
+    def reduce(
+        self,
+        purpose: str,
+        value: object,
+        summarize: Callable[[list[Any]], object],
+        timeout: float | None = None,
+    ) -> tuple[Any, Callable[[], list[Any]]]:
+        """Return what the last rank to come makes of all values, and a way to fetch those."""
         meeting, backend = next(self._meetings), self.store.backend
+
+        def present() -> dict[int, Any]:
+            return dict(map(json.loads, backend.get(f"{meeting}/values").splitlines()))
+
+        def values() -> list[Any]:
+            return [value for _, value in sorted(present().items())]
+
         self._attend(purpose)
-        backend.append(f"{meeting}/values", json.dumps([self.rank, value]) + "\n")
+        backend.append(f"{meeting}/values", _to_json([self.rank, value]) + b"\n")
         if self._is_last(meeting, "values"):
-            # Values are much alike, and every rank fetches all of them.
-            self.store.pin(f"{meeting}/verdict", zlib.compress(backend.get(f"{meeting}/values")))
+            self.store.pin(f"{meeting}/verdict", _pack(summarize(values())))
         try:
-            lines = zlib.decompress(self.store.read(f"{meeting}/verdict", timeout))
+            return _unpack(self.store.read(f"{meeting}/verdict", timeout)), values
         except Overdue as error:
-            present = dict(map(json.loads, backend.get(f"{meeting}/values").splitlines()))
-            raise Absence(purpose, sorted(set(range(self.size)) - present.keys()), error) from None
-        values = dict(map(json.loads, lines.splitlines()))
-        return [values[rank] for rank in range(self.size)]
+            raise Absence(
+                purpose, sorted(set(range(self.size)) - present().keys()), error
+            ) from None
 
     def broadcast(self, value: object, root: int = 0) -> Any:
         """Return the value of `root`, through JSON."""
+        return self.offer(value, root)()
+
+    def offer(self, value: object, root: int) -> Callable[[], Any]:
+        """Give a way to fetch the value of `root`, for those ranks that need it."""
         self._spent.append(key := f"{next(self._meetings)}/value")
         if self.rank == root:
-            self.store.pin(key, json.dumps(value).encode())
-        return json.loads(self.store.read(key))
+            self.store.pin(key, _pack(value))
+        return lambda: _unpack(self.store.read(key))
 
     def agree(self, purpose: str, settings: Mapping[str, Any]) -> None:
         """Refuse on all ranks unless all pass the same settings."""
@@ -123,7 +143,7 @@ class StoreGroup:
 
     def _compare(self, meeting: str, mine: dict[str, str]) -> str:
         """Name the first difference from rank 0. Where there is none, only a digest is fetched."""
-        digest = hashlib.sha256(json.dumps(mine, sort_keys=True).encode()).digest()
+        digest = hashlib.sha256(json.dumps(mine, sort_keys=True).encode()).digest()[:16]
         if self.rank == 0:
             self.store.backend.set(f"{meeting}/settings", json.dumps(mine))
             self.store.pin(f"{meeting}/digest", digest)
@@ -135,3 +155,15 @@ class StoreGroup:
             f"ranks disagree on {name}: rank 0 has {first.get(name, 'none')}, "
             f"rank {self.rank} has {mine.get(name, 'none')}"
         )
+
+
+def _to_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _pack(value: object) -> bytes:
+    return zlib.compress(_to_json(value))  # as many ranks fetch it
+
+
+def _unpack(packed: bytes) -> Any:
+    return json.loads(zlib.decompress(packed))

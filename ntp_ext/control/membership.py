@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import timedelta
 from typing import Literal
 
@@ -43,6 +44,7 @@ class Event:
     status: int = 0
     epoch: int = 0
     step: int = 0
+    time: float = 0.0  # when it was posted, by that host's clock
 
     def __str__(self) -> str:
         return self.text if self.worker is None else f"worker {self.worker} {self.text}"
@@ -83,7 +85,7 @@ class MembershipLog:
     def post(self, event: Event) -> bool:
         """Append `event` if it still means something. An excluded worker can append nothing."""
         self.refresh()
-        entry = json.dumps(asdict(event)).encode()
+        entry = json.dumps(astuple(replace(event, time=round(time.time(), 3)))).encode()
         while self._admits(event):
             winner = decide_once(self._backend, self._next_key, entry)
             self._apply(winner)
@@ -112,7 +114,7 @@ class MembershipLog:
         return event.worker is None or event.worker in self.live
 
     def _apply(self, entry: bytes) -> None:
-        event = Event(**json.loads(entry))
+        event = Event(*json.loads(entry))
         self.events.append(event)
         if event.worker is not None:
             if event.kind == "join":

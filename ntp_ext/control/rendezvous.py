@@ -2,34 +2,59 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
+from dataclasses import asdict
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
-from ntp_ext.control.address import Address
+from ntp_ext.control.address import Address, is_listening
 from ntp_ext.control.heartbeats import has_signed_off
-from ntp_ext.control.store import POLL_SECONDS
+from ntp_ext.control.store import POLL_SECONDS, StoreError
+from ntp_ext.errors import Refusal
 
 EXIT_BARRIER = "torchelastic/agent/terminal_state"
 
 
 class Rendezvous:
-    """Opens a new job in the store that the launcher's environment names.
+    """Opens a new job in the store that the launcher's environment names, or in an `etcd`.
 
     Attributes:
         worker: This process's rank at launch.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, etcd: str | None = None) -> None:
         found = dist.rendezvous("env://", timeout=timedelta(seconds=timeout))
         self._server, self.worker, size = next(found)
         # torchrun's store outlives a restart of its workers, and a process may start several jobs.
         attempt = f"ntp_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         prefix = f"{attempt}/{self._server.add(f'{attempt}/jobs of rank {self.worker}', 1)}"
         self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
-        self.store = self.address.create(self._server, size)
+        # Rank 0 decides, so that hosts that disagree on the store still meet, and can say so.
+        if self.worker == 0:
+            self._server.set(f"{prefix}/store", json.dumps(self._open(etcd, size)))
+        if isinstance(chosen := json.loads(self._server.get(f"{prefix}/store")), str):
+            raise Refusal(chosen)
+        self.address = Address(**chosen)
+        if not self.address.etcd:
+            self.store = self.address.create(self._server, size)
+            return
+        try:
+            self.address.connect_briefly().require()
+        except StoreError as error:
+            raise Refusal(f"cannot use the store: {error}") from None
+        self.store = self.address.connect(timeout)
+
+    def _open(self, etcd: str | None, workers: int) -> dict[str, Any] | str:
+        """Give the job's address, or why it has none."""
+        try:
+            own = self.address
+            return asdict(Address.in_etcd(etcd, own.host, own.port, workers) if etcd else own)
+        except Refusal as refusal:
+            return str(refusal)
 
     def register_agent(self) -> None:
         self.store.backend.set(f"agent/{self.worker}", os.environ.get("GROUP_RANK", ""))
@@ -40,8 +65,10 @@ class Rendezvous:
     def release_agents(self, patience: float) -> None:
         """Open torchrun's exit barrier, where its agents would wait five minutes for a lost one.
 
-        The store ends with this host's agent, so the others must have come to the barrier first.
+        Its store ends with the first host's agent, so the others must have come to the barrier.
         """
+        if not is_listening(self.address.host, self.address.port):  # then there is no barrier
+            return
         store, barrier = self.store, f"{os.environ['TORCHELASTIC_RUN_ID']}/{EXIT_BARRIER}"
         keys = [f"agent/{w}" for w in range(store.launched()) if has_signed_off(store, w)]
         agents = {store.backend.get(key) for key in keys if store.backend.check([key])}

@@ -12,23 +12,35 @@
 | `power/DOMAIN` | the power that a domain's GPUs claim | it is replaced |
 | `once/TOPIC` | what the first worker to ask decided | the end |
 | `epoch N/GROUP/M/` | a meeting of a `StoreGroup` | the group's next one |
-| `epoch N/save ID/` | the receipts of a checkpoint's writers | all are in |
-| `epoch N/` otherwise | its communicators' addresses, and its ranks' progress | the end |
+| `epoch N/` otherwise | its communicators' addresses, and its ranks' progress | a later epoch |
+| `save/STEP/` | how many of a checkpoint's writers are done | it, or a later one, is complete |
+
+In an etcd, all of them go at the end, or with their lease.
 """
 
 from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Literal
 
-from torch.distributed import DistError, HashStore
+from torch.distributed import DistError, DistNetworkError, HashStore, PrefixStore
 
+from ntp_ext.control.etcd import EtcdStore
 from ntp_ext.power.budget import Ledger
 
-Fact = Literal["address", "heartbeat timeout", "identity", "memory", "status", "steps"]
+Fact = Literal[
+    "address",
+    "checkpoint",
+    "heartbeat timeout",
+    "identity",
+    "last step",
+    "memory",
+    "status",
+    "steps",
+]
 
 StoreError = DistError  # the store is out of reach
 FOREVER = 20 * 24 * 3600.0  # seconds; about the most that the store can wait
@@ -39,7 +51,7 @@ class JobStore:
     """Holds one connection to a job's part of a store. A call that waits blocks that connection.
 
     Attributes:
-        backend: The `torch.distributed.Store`, for this package's use.
+        backend: The `torch.distributed.Store` or the `EtcdStore`, for this package's use.
     """
 
     def __init__(self, backend: Any) -> None:
@@ -58,6 +70,49 @@ class JobStore:
 
     def set_timeout(self, seconds: float) -> None:
         self.backend.set_timeout(timedelta(seconds=seconds))
+
+    @property
+    def is_etcd(self) -> bool:
+        return isinstance(self.backend, EtcdStore)
+
+    def set_patience(self, seconds: float) -> None:
+        """Say for how long this connection and later clones wait for an etcd that is away."""
+        if self.is_etcd:
+            self.backend.patience = seconds
+
+    def within(self, prefix: str) -> Any:
+        """Give the backend's keys under a prefix."""
+        return self.backend.within(prefix) if self.is_etcd else PrefixStore(prefix, self.backend)
+
+    def exists(self) -> bool:
+        return bool(self.backend.check(["launched"]))
+
+    def require(self) -> None:
+        if not self.exists():
+            raise DistNetworkError("the job's keys are gone")
+
+    def keep_alive(self) -> None:
+        if self.is_etcd:
+            self.backend.keep_alive()
+
+    def delete(self) -> None:
+        """Delete the keys of a job that has ended. An embedded store goes with its server."""
+        if self.is_etcd:
+            self.backend.revoke()
+
+    def forget_epochs(self, current: int) -> None:
+        self._forget("epoch ", lambda epoch: epoch < current)
+
+    def hand_in(self, step: int, attempt: str, problem: str, writers: int) -> str | None:
+        """Count a checkpoint's writer. The last gets the first problem or "", and others None."""
+        save = f"save/{step}/{attempt}"
+        if problem:
+            decide_once(self.backend, f"{save}/problem", problem.encode(errors="backslashreplace"))
+        if self.backend.add(f"{save}/count", 1) < writers:
+            return None
+        problem = self._text(f"{save}/problem")
+        self._forget("save/", lambda saved: saved <= step)
+        return problem
 
     def launched(self) -> int:
         return int(self.backend.get("launched"))
@@ -83,6 +138,9 @@ class JobStore:
     def decide(self, topic: str, proposal: str) -> str:
         """Return the first proposal that any worker has made on `topic`."""
         return decide_once(self.backend, f"once/{topic}", proposal.encode()).decode()
+
+    def is_decided(self, topic: str) -> bool:
+        return bool(self.backend.check([f"once/{topic}"]))
 
     def is_first(self, topic: str) -> bool:
         """Tell whether no worker has asked about `topic` before, so that a job says it once."""
@@ -115,6 +173,16 @@ class JobStore:
     def power_claims(self, domain: str) -> Ledger:
         return Ledger(self.backend, f"power/{domain}")
 
+    def _forget(self, prefix: str, is_old: Callable[[int], bool]) -> None:
+        """Delete the keys under `prefix` and a number that is old."""
+        if self.is_etcd:
+            for number in filter(is_old, map(int, self.backend.folders(prefix))):
+                self.backend.delete_prefix(f"{prefix}{number}/")
+            return
+        for key in self.backend.list_keys():
+            if key.startswith(prefix) and is_old(int(key.removeprefix(prefix).partition("/")[0])):
+                self.backend.delete_key(key)
+
     def _text(self, key: str) -> str:
         return self.backend.get(key).decode() if self.backend.check([key]) else ""
 
@@ -122,6 +190,6 @@ class JobStore:
 def decide_once(backend: Any, key: str, value: bytes) -> bytes:
     """Set `key` unless it is set, and return what it then holds."""
     winner: bytes = backend.compare_set(key, b"", value)
-    if winner == value:
+    if winner == value and not isinstance(backend, EtcdStore):
         backend.set(key, value)  # without libuv, only this wakes the ranks that wait for it
     return winner

@@ -29,7 +29,7 @@ from ntp_ext.checkpoint.manager import config_of
 from ntp_ext.comm import Job
 from ntp_ext.comm.job import RecoveryHandler
 from ntp_ext.comm.tracing import traced
-from ntp_ext.control import Event
+from ntp_ext.control import Event, StoreError
 from ntp_ext.control.quorum import Situation
 from ntp_ext.data.batch import Batch, Position, Window, size_of
 from ntp_ext.elastic.attempt import Attempt
@@ -37,8 +37,8 @@ from ntp_ext.elastic.guards import Guards
 from ntp_ext.elastic.optimizers import check_optimizer, settings_of
 from ntp_ext.elastic.recovery import Outcome, Recovery
 from ntp_ext.elastic.settings import Settings
-from ntp_ext.elastic.transaction import Asked, Phase, Transaction
-from ntp_ext.errors import JobFailure, Refusal, RolledBack
+from ntp_ext.elastic.transaction import Asked, Phase, Stranded, Transaction
+from ntp_ext.errors import CommunicationError, JobFailure, Refusal, RolledBack
 from ntp_ext.metrics import Change, Metrics, StepResult
 from ntp_ext.metrics.recorder import Recorder
 from ntp_ext.metrics.results import ALREADY_TRAINED, ROLLED_BACK
@@ -231,6 +231,7 @@ class Elastic:
                 self._try_step(backward, window, count)
                 break
             except Exception as error:
+                self._stop_if_stranded(error)
                 if not self._recovery.survives(error):
                     raise
             # This undoes the step or finishes it, or else brings the state of another step.
@@ -338,6 +339,7 @@ class Elastic:
                     )
                 return action()
             except Exception as error:
+                self._stop_if_stranded(error)
                 if self._job.closed or not self._recovery.survives(error):
                     raise
             self.join()
@@ -376,6 +378,27 @@ class Elastic:
             logging.getLogger("ntp_ext").warning("stopped by a signal; %s", saved)
         self._job.close()
         raise SystemExit(outcome.stop)
+
+    def _stop_if_stranded(self, error: Exception) -> None:
+        """Save and end the job if its etcd has stayed away. Ranks that are cut off cannot."""
+        member, is_between = self._member, self._transaction.phase is Phase.IDLE
+        is_lost = isinstance(error, StoreError) and member.store.is_etcd and is_between
+        if self._job.closed or not (is_lost or isinstance(error, Stranded)):
+            return
+        member.strand()
+        saved = "nothing is saved"
+        with suppress(CommunicationError):
+            if is_lost:
+                self._transaction.announce_stranding()
+            try:
+                if self._checkpoints:
+                    saved = f"step {self.steps} is saved in {self._checkpoints.save_stranded()}"
+            except Refusal as refusal:
+                saved = str(refusal)
+            if self._job.rank == 0:  # as the job's log cannot take it to the supervisors
+                logging.getLogger("ntp_ext").warning("the job's etcd has stayed away; %s", saved)
+            self._job.confirm(self._job.world)
+        raise JobFailure(f"the job's etcd has stayed away, so the job ends; {saved}") from None
 
     def _refuse_own_update(self, *_: object) -> None:
         if self._transaction.phase is not Phase.UPDATING:

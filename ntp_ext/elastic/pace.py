@@ -8,10 +8,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import torch
 from torch import nn
 
 from ntp_ext.comm import Job
 from ntp_ext.comm.transfers import rows_of, upload
+from ntp_ext.control.decision import Roster
 from ntp_ext.data.batch import Batch, Window, map_tensors, size_of
 from ntp_ext.elastic.attempt import Attempt
 from ntp_ext.elastic.power import PowerManager
@@ -24,7 +26,7 @@ from ntp_ext.pipeline.cutting import usage_of
 from ntp_ext.plan import TensorSpec, split_batch
 from ntp_ext.plan.balance import WINDOWS, Balancer
 from ntp_ext.plan.batch import busiest_work, micro_batch_size
-from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.plan.placement import Placement
 from ntp_ext.plan.profile import EXPONENT
 from ntp_ext.reshard.commit import Sums, Terms
 
@@ -48,7 +50,7 @@ class Pacer:
         self._syncs: deque[float] = deque(maxlen=WINDOWS[0])  # over the slowest's compute time
         self._has_advised = False
 
-    def plan(self, placement: Placement, workers: Mapping[int, Candidate]) -> None:
+    def plan(self, placement: Placement, workers: Roster) -> None:
         """Plan a new layout's shares. A replica that is as it was keeps its measured speed."""
         job, ids = self._job, list(placement.replicas)
         layout, launched = job.layout, job.launched
@@ -59,11 +61,15 @@ class Pacer:
         if speeds := self._speeds:
             ranks = zip(ids, map(sum, layout.replicas), strict=True)
             planned = [speeds[i] * now / sum(launched.replicas[i]) for i, now in ranks]
-        known = job.control.broadcast(dict(zip(self._names, self.balancer.speeds, strict=True)))
+        known = dict(zip(self._names, self.balancer.speeds, strict=True))
         rows = placement.replicas.values()
         self._names = [str(hash(tuple(tuple(stage.workers) for stage in row))) for row in rows]
         self.balancer = Balancer(self._balance, planned, lags, ids, len(launched.stages))
-        self.balancer.speeds = list(map(known.get, self._names, planned))
+        # A newcomer knows none, and all must have the same.
+        own = torch.tensor([known.get(name, 0) for name in self._names], dtype=torch.float64)
+        measured = job.world.all_reduce(own.to(job.device), "max")
+        job.confirm(job.world)
+        self.balancer.speeds = [m or p for m, p in zip(measured.tolist(), planned, strict=True)]
         self._has_advised = False
         self.power.plan(placement, workers, self._lags)
 

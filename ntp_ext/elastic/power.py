@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ntp_ext.comm import Job
 from ntp_ext.control import StoreError
-from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.control.decision import Roster
+from ntp_ext.plan.placement import Placement
 from ntp_ext.power import PowerBoost, PowerController
 from ntp_ext.power.controller import Boost, warn_of_no_boost
 
@@ -29,9 +30,7 @@ class PowerManager:
             if not self._site.gpu and self._is_news("driver"):
                 warn_of_no_boost(self._site.obstacle)
 
-    def plan(
-        self, placement: Placement, workers: Mapping[int, Candidate], lags: Sequence[float]
-    ) -> None:
+    def plan(self, placement: Placement, workers: Roster, lags: Sequence[float]) -> None:
         site = self._site
         if not self._boost or not site.gpu:
             return

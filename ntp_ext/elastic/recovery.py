@@ -7,15 +7,18 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ntp_ext.checkpoint import CheckpointManager
 from ntp_ext.comm import Job
-from ntp_ext.control import Event, Status, StoreGroup
+from ntp_ext.control import Event, JobStore, Status, StoreGroup
 from ntp_ext.control.backlog import Backlog
+from ntp_ext.control.decision import Decision, Entry
 from ntp_ext.control.group import Absence
-from ntp_ext.control.quorum import Decision, Quorum, Report, Situation
+from ntp_ext.control.publisher import Publisher
+from ntp_ext.control.quorum import Quorum, Report, Situation
 from ntp_ext.control.store import FOREVER
 from ntp_ext.elastic.admission import Admission
 from ntp_ext.elastic.memory import MemoryGauge
@@ -27,6 +30,7 @@ from ntp_ext.native.nccl import sticky_error
 from ntp_ext.plan import choose_placement, plan_migration
 from ntp_ext.plan.migration import Migration
 from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.reshard.checks import check_copies
 from ntp_ext.reshard.scheduler import BUCKET_BYTES
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import decode, encode
@@ -73,9 +77,13 @@ class Recovery:
         self._settings = settings
         self._admission = Admission(job, identity)
         self._backlog = Backlog(job.member.log, job.member.epoch.number)
+        self._quorum = Quorum(job.worker)
+        self._publisher = Publisher(job.member.store)
+        job.member.on_leaving("publisher", self._publisher.close)
         self._memory = MemoryGauge(state.tensors, job, settings.policy)
+        self._room: int | None = None  # as last reported
         self._has_newcomers = False  # whose first step is yet to commit
-        self._notes: list[str] = []  # what the user knows not to train
+        self._notes: Sequence[str] = []  # what the user knows not to train
         self._losses: list[str] = []  # what the state lacked, until the user is told
 
     @property
@@ -86,19 +94,20 @@ class Recovery:
     def start(self) -> None:
         """Begin to train at the current layout, from a checkpoint if there is one."""
         job, checkpoints = self._job, self._checkpoints
-        reports = job.control.gather("Elastic", self._report("ready").to_json())
-        quorum = Quorum(list(map(Report.from_json, reports)))
-        placement = Placement.of({w: each.place for w, each in quorum.candidates.items()})
+        self._quorum.report(job.control, self._report("ready"))
+        decision = self._quorum.decide(
+            job.control, lambda workers: Placement.of({each.worker: each.place for each in workers})
+        )
         checkpoint = checkpoints.resume() if checkpoints else None
-        self._transaction.plan(placement, quorum.candidates)
+        self._transaction.plan(decision.placement, decision.roster, verify=True)
         self._state.tensors.reserve([])
         if checkpoints and not checkpoint and self._settings.policy.on_failure == "restart":
             checkpoints.save()
-        self.latest = self._describe(quorum, placement, checkpoint)
-        self._backlog.note_peers(placement.workers, is_active=True)
+        self.latest = self._describe(decision, checkpoint)
+        self._backlog.note_peers(decision.placement.workers, is_active=True)
         self._admission.publish()
         self._memory.publish()
-        self._publish_status(quorum, Decision(placement), ())
+        self._publish_status(decision, self.latest)
         self._admission.answer_requests()
 
     def apply(self) -> None:
@@ -112,7 +121,9 @@ class Recovery:
         self._member.prove()
         self._memory.note_step()
         if self._job.rank == 0:
-            self._member.store.publish("steps", self._state.steps)
+            self._publisher.post(
+                "step", partial(_publish_step, self._transaction.result, time.time())
+            )
 
     def survives(self, error: Exception) -> bool:
         """Tell whether `error` came from a change in the job, and if so give up the epoch."""
@@ -155,135 +166,142 @@ class Recovery:
         workers = member.next_epoch()
         self._transaction.halt()
         self._admission.exit_if_unwanted()
-        quorum = self._form_quorum(workers, situation)
+        self._form_quorum(workers, situation)
         everyone = member.group_of(workers, "everyone")
-        decision = self._decide(quorum, everyone)
+        decision = self._quorum.decide(everyone, self._place, stopping=bool(member.log.stop))
         placement = decision.placement
 
         # 2. The interrupted step is finished if any survivor saw it commit, and undone if not.
-        self._catch_up(quorum, placement, everyone)
-        if quorum.closing:
-            return self._end(quorum)
+        self._catch_up(decision, everyone)
+        if decision.summary.closing is not None:
+            return self._end(decision)
         if not placement.replicas:
-            causes = [*member.log.deaths(), *self._newly_dropped(placement)]
+            causes = [*member.log.deaths(), *self._newly_dropped(decision)]
             raise JobFailure("no replica can go on: " + "; ".join(causes))
 
         # 3. Weights and optimizer state move to their new slots.
-        migration = self._migrate(quorum, placement)
+        migration = self._migrate(decision)
         everyone.barrier("the new layout")
-        member.move_to(quorum.places(placement)[member.worker])
+        member.move_to(decision.roster[member.worker].place)
         self._backlog.note_peers(placement.workers, member.is_active)
         if not member.is_active:
-            self._become_spare(quorum, decision, situation)
+            self._become_spare(decision, situation)
             return None
 
         # 4. The new layout connects, and goes back to a checkpoint if the state was lost.
         active = member.group_of(placement.workers, "active")
         job.take_place(active, placement.layout, placement.cuts)
         checkpoint = None if migration else self._roll_back()
-        self._transaction.plan(placement, quorum.candidates)
-        if self._checkpoints and (quorum.at_boundary or not self._state.objects):
+        self._check_moved_weights(migration, placement)
+        self._transaction.plan(placement, decision.roster, verify=False)
+        if self._checkpoints and (decision.summary.at_boundary or not self._state.objects):
             self._checkpoints.save_if_due()  # the last one may have lost a writer
         job.control.barrier("the new epoch")
 
         change = replace(
-            self._describe(quorum, placement, checkpoint),
+            self._describe(decision, checkpoint),
             seconds=time.perf_counter() - began,
             bytes_within=migration.bytes_within if migration else 0,
             bytes_across=migration.bytes_across if migration else 0,
         )
-        return self._conclude(quorum, decision, change)
+        return self._conclude(decision, change)
 
-    def _form_quorum(self, workers: list[int], situation: Situation) -> Quorum:
+    def _form_quorum(self, workers: list[int], situation: Situation) -> None:
         member = self._member
         if situation == "ready" and member.is_active and self._transaction.result:
             situation = "between"  # its step has committed, and its loop has yet to come round
         patience = member.timeout if member.is_active else FOREVER  # a step may take any time
         try:
-            report = self._report(situation).to_json()
-            reports = member.group_of(workers, "quorum").gather("the quorum", report, patience)
+            group = member.group_of(workers, "quorum")
+            self._quorum.report(group, self._report(situation), patience)
         except Absence as absence:
             for rank in absence.absent:
                 cause = f"hung: it did not come to a recovery within {member.timeout:g} s"
                 member.log.post(Event("died", workers[rank], cause))
             raise
         member.quorum_reached()
-        return Quorum(list(map(Report.from_json, reports)))
 
     def _report(self, situation: Situation) -> Report:
         member, state, backlog = self._member, self._state, self._backlog
-        site, epoch, room = member.site, member.epoch.number, self._memory.room()
+        site, epoch, self._room = member.site, member.epoch.number, self._memory.room()
+        process = socket.gethostname(), os.getpid(), member.local_rank
         return Report(
-            Candidate(
-                member.worker, socket.gethostname(), member.place, room, site.uuid, site.domain
-            ),
-            *(state.tensors.holding, os.getpid(), member.local_rank, situation, state.steps),
+            Entry(member.place, *process, site.uuid, site.domain),
+            *(state.tensors.holding, member.worker, self._room, situation, state.steps),
             leaving=backlog.leaving(member.worker, epoch),
             lost_peer=backlog.lost_peer(epoch),
             is_proven=member.is_proven,
             retries=backlog.retries(state.steps, epoch) if member.is_active else 0,
         )
 
-    def _decide(self, quorum: Quorum, everyone: StoreGroup) -> Decision:
-        own = None
-        if self._member.worker == quorum.leader:
-            own = quorum.decide(self._place, stopping=bool(self._member.log.stop)).to_json()
-        return Decision.from_json(everyone.broadcast(own, [*quorum.reports].index(quorum.leader)))
-
     def _place(self, candidates: Sequence[Candidate]) -> Placement:
         job, tensors, policy = self._job, self._state.tensors, self._settings.policy
         chain = job.chain and job.chain.with_state(tensors.widths())
         return choose_placement(candidates, job.launched, policy, tensors.bytes_at, chain)
 
-    def _catch_up(self, quorum: Quorum, placement: Placement, everyone: StoreGroup) -> None:
+    def _catch_up(self, decision: Decision, everyone: StoreGroup) -> None:
         """Bring this worker to the leader's step, and give newcomers all but the big tensors."""
-        state, me, workers = self._state, self._member.worker, [*quorum.reports]
-        if not state.tensors.holding or state.steps == quorum.steps:
+        state, me, summary = self._state, self._member.worker, decision.summary
+        if not state.tensors.holding or state.steps == summary.steps:
             self._transaction.undo()
-        informed = quorum.ready if state.objects else quorum.ahead
-        if not quorum.ahead or len(informed) == len(workers):
+        is_informed = summary.are_all_ready if state.objects else summary.are_all_ahead
+        if not summary.has_state or is_informed:
             return
-        own = state.metadata() if me == quorum.leader else None
-        metadata = everyone.broadcast(own, workers.index(quorum.leader))
-        if state.tensors.holding and state.steps < quorum.steps:
-            assert state.steps == quorum.steps - 1
-            self._transaction.update(decode(metadata["last"]))
+        workers = sorted(decision.roster)
+        newcomers = {worker for worker, holding in decision.holdings.items() if not holding}
+        # Any number of workers may be behind, so they get only the little that they need.
+        whole = state.metadata() if me == summary.leader else {}
+        brief = {key: whole.get(key) for key in ("last", "objects", "groups")}
+        read_brief = everyone.offer(brief, leader := workers.index(summary.leader))
+        read_whole = everyone.offer(whole if newcomers else None, leader)
+        if state.tensors.holding and state.steps < summary.steps:
+            assert state.steps == summary.steps - 1
+            self._transaction.update(decode(read_brief()["last"]))
             self._transaction.undo()  # which now only frees the gradients
             self._member.prove()
-        if state.tensors.holding and quorum.at_boundary:
-            state.foresee(metadata)
-        for group in placement.groups.values():
-            if newcomers := [worker for worker in group if not quorum.reports[worker].holding]:
+        if state.tensors.holding and summary.at_boundary:
+            state.foresee(read_brief)
+        for group in decision.placement.groups.values():
+            if not newcomers.isdisjoint(group):
                 # Dropout on replicated activations needs one random state in a group.
-                peer = next((each for each in group if each not in newcomers), quorum.leader)
-                random = everyone.broadcast(encode(state.random, "random"), workers.index(peer))
-                if me in newcomers:
-                    state.adopt(metadata)
-                    state.random = decode(random)
+                peer = next((each for each in group if each not in newcomers), summary.leader)
+                own = encode(state.random, "random") if me == peer else None
+                read_random = everyone.offer(own, workers.index(peer))
+                if me in group and me in newcomers:
+                    state.adopt(read_whole())
+                    state.random = decode(read_random())
 
-    def _migrate(self, quorum: Quorum, placement: Placement) -> Migration | None:
+    def _migrate(self, decision: Decision) -> Migration | None:
         """Move the state, or return None if it has to come from a checkpoint."""
-        tensors, member, parties = self._state.tensors, self._member, quorum.parties(placement)
+        tensors, member, parties = self._state.tensors, self._member, decision.parties
         target = parties[member.worker].target
         if not (target or tensors.holding):
             return None
         entries = tensors.entries()
         widths = [tensors.tensor(entry).element_size() for entry in entries]
         plan = plan_migration([entry.spec for entry in entries], widths, parties)
-        if plan.lost and quorum.holders:
+        if plan.lost and decision.summary.has_state:
             self._losses = [describe_loss(plan, entries)]
-        lost_peer = any(report.lost_peer for report in quorum.reports.values())
+        lost_peer = decision.summary.lost_peer
         if plan.lost or (lost_peer and self._settings.policy.on_failure == "restart"):
             tensors.discard()
             return None
-        if target and (room := quorum.candidates[member.worker].room) is not None:
-            make_room(tensors, plan, target, member.worker, room)
+        if target and self._room is not None:
+            make_room(tensors, plan, target, member.worker, self._room)
         limit = self._settings.reshard.get("bucket_bytes", BUCKET_BYTES)
         try:
             migrate(tensors, plan, target, member, self._job.backend, limit)
         finally:
             self._memory.note_migration()
         return plan
+
+    def _check_moved_weights(self, migration: Migration | None, placement: Placement) -> None:
+        """Compare the groups that took part with the first replicas. The rest read no weight."""
+        involved = {*(migration.participants if migration else placement.workers)}
+        if involved:
+            group = placement.stages[self._job.group].workers
+            abstains = self._job.replica > 1 and involved.isdisjoint(group)
+            check_copies(self._state.tensors.shards, self._job, abstains)
 
     def _roll_back(self) -> Path:
         causes = self._backlog.causes(self._member.epoch.number)
@@ -297,66 +315,74 @@ class Recovery:
         self._transaction.result = None
         return checkpoint
 
-    def _become_spare(self, quorum: Quorum, decision: Decision, situation: Situation) -> None:
+    def _become_spare(self, decision: Decision, situation: Situation) -> None:
         self._state.tensors.discard()
         self._transaction.result = None
         self._transaction.pacer.power.stop()
-        self._backlog.settle(quorum, self._member.epoch.number)
+        self._backlog.settle(decision, self._member.epoch.number)
         # Only from within a step can its program skip ahead to a later one.
         if self._member.worker in decision.leavers or situation != "ready":
             self._admission.leave()
 
-    def _end(self, quorum: Quorum) -> Outcome:
+    def _end(self, decision: Decision) -> Outcome:
         """End the job, as some rank is closing it and there is nothing left to recover for."""
-        if quorum.at_boundary and not self._member.log.stop:
+        summary = decision.summary
+        if summary.at_boundary and not self._member.log.stop:
             raise JobFailure(
-                f"worker {quorum.closing[0]} closed the job while others were in step "
-                f"{quorum.steps + 1}: all ranks must leave their loop at the same step"
+                f"worker {summary.closing} closed the job while others were in step "
+                f"{summary.steps + 1}: all ranks must leave their loop at the same step"
             )
         self._member.leave("end", "ended the job")
         if not self._member.is_active:
             raise SystemExit(0)
         return Outcome()
 
-    def _conclude(self, quorum: Quorum, decision: Decision, change: Change) -> Outcome:
+    def _conclude(self, decision: Decision, change: Change) -> Outcome:
         """Note that the epoch has begun, and work out what its caller has to say and do."""
-        log, epoch, placement = self._member.log, self._member.epoch.number, decision.placement
+        log, epoch, summary = self._member.log, self._member.epoch.number, decision.summary
         is_same = self.latest and self.latest.workers == change.workers and not change.checkpoint
-        causes = [*self._backlog.causes(epoch), *decision.notes, *self._newly_dropped(placement)]
+        causes = [*self._backlog.causes(epoch), *decision.notes, *self._newly_dropped(decision)]
         self.latest = change = replace(change, causes=(*causes, *self._losses))
-        self._losses, self._notes = [], placement.notes
-        self._has_newcomers = not all(quorum.reports[w].is_proven for w in placement.workers)
-        self._backlog.settle(quorum, epoch)
-        self._publish_status(quorum, decision, change.causes)
+        self._losses, self._notes = [], decision.dropped
+        self._has_newcomers = decision.has_newcomers
+        self._backlog.settle(decision, epoch)
+        self._publish_status(decision, change)
         stop, fault = 0, ""
-        if quorum.at_boundary:
+        if summary.at_boundary:
             stop = max([decision.stop, *(e.status for e in log.events[:epoch] if e.kind == "stop")])
-            fault = self._blame(quorum) if quorum.retries > MAX_RETRIES and not stop else ""
+            fault = (
+                self._blame(summary.retries) if summary.retries > MAX_RETRIES and not stop else ""
+            )
         return Outcome(None if is_same and (stop or not change.causes) else change, stop, fault)
 
-    def _blame(self, quorum: Quorum) -> str:
+    def _blame(self, retries: int) -> str:
         log = self._member.log
         troubles = [str(event) for event in log.events if event.kind == "regroup" and event.text]
-        causes = "; ".join(log.deaths()[-quorum.retries :] or troubles[-1:])
+        causes = "; ".join(log.deaths()[-retries:] or troubles[-1:])
         return (
-            f"step {self._state.steps + 1} was interrupted {quorum.retries} times, which looks "
+            f"step {self._state.steps + 1} was interrupted {retries} times, which looks "
             f"like a fault of the program or of the batch: {causes}"
         )
 
-    def _publish_status(self, quorum: Quorum, decision: Decision, causes: Sequence[str]) -> None:
-        job, store = self._job, self._member.store
+    def _publish_status(self, decision: Decision, change: Change) -> None:
+        job, store, epoch = self._job, self._member.store, self._job.epoch.number
         if job.rank == 0:
-            progress = job.epoch.number, self._backlog.answered, str(job.layout), str(job.launched)
-            workers = quorum.workers(decision, job.launched.has_stages)
+            progress = epoch, self._backlog.answered, str(job.layout), str(job.launched)
+            workers = decision.workers(job.launched.has_stages)
             store.publish("steps", self._state.steps)
-            store.publish("status", Status(*progress, workers, decision.placement.notes, causes))
+            if path := change.checkpoint:
+                store.publish("checkpoint", [str(path), path.stat().st_mtime])
+            store.publish("status", Status(*progress, workers, decision.dropped, change.causes))
+            # All live workers have come to this epoch, so none can be reading an earlier one.
+            self._publisher.post("epochs", partial(JobStore.forget_epochs, current=epoch))
 
-    def _newly_dropped(self, placement: Placement) -> list[str]:
-        return [note for note in placement.notes if note not in self._notes]
+    def _newly_dropped(self, decision: Decision) -> list[str]:
+        return [note for note in decision.dropped if note not in self._notes]
 
-    def _describe(self, quorum: Quorum, placement: Placement, checkpoint: Path | None) -> Change:
-        workers, state = tuple(placement.workers), self._state
-        pids = tuple(quorum.reports[worker].pid for worker in workers)
+    def _describe(self, decision: Decision, checkpoint: Path | None) -> Change:
+        placement, state = decision.placement, self._state
+        workers = tuple(placement.workers)
+        pids = tuple(decision.roster[worker].pid for worker in workers)
         last = StepResult(**state.last["result"]) if state.last else None
         return Change(placement.layout, workers, pids, state.steps, last, checkpoint=checkpoint)
 
@@ -377,3 +403,9 @@ class Recovery:
     def _is_final(self, error: Exception) -> bool:
         is_deliberate = isinstance(error, Refusal | JobFailure | RolledBack)
         return is_deliberate or self._job.closed or self._transaction.phase is Phase.UPDATING
+
+
+def _publish_step(result: StepResult | None, when: float, store: JobStore) -> None:
+    if result:
+        store.publish("last step", [when, result.loss])
+        store.publish("steps", result.step)

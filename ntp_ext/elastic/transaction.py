@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from enum import Enum, auto
 from functools import partial
@@ -16,6 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ntp_ext.comm import Job
 from ntp_ext.comm.tracing import traced
 from ntp_ext.comm.transfers import download, upload
+from ntp_ext.control.decision import Roster
 from ntp_ext.data.batch import Batch, Position, Window
 from ntp_ext.elastic.attempt import Attempt, Work
 from ntp_ext.elastic.experts import ExpertTally
@@ -25,7 +27,7 @@ from ntp_ext.elastic.settings import Settings
 from ntp_ext.errors import CommunicationError, Refusal
 from ntp_ext.layers import Dropout, MixtureOfExperts, ParallelAttention
 from ntp_ext.metrics import StepResult
-from ntp_ext.plan.placement import Candidate, Placement
+from ntp_ext.plan.placement import Placement
 from ntp_ext.reshard import ReshardScheduler, SyncResult
 from ntp_ext.reshard.commit import Sums
 from ntp_ext.state import TrainingState
@@ -42,6 +44,10 @@ class OutOfStep(Refusal):
 
 class Asked(CommunicationError):
     """Some rank knows of a request, so all give up the epoch before the step begins."""
+
+
+class Stranded(Exception):
+    """Some rank has given up on the store, so all are to save and stop before the step begins."""
 
 
 class Phase(Enum):
@@ -71,11 +77,12 @@ class Transaction:
         modules = list(state.model.modules())
         self._noises = [(m, rate) for m in modules for kind, rate in NOISES if isinstance(m, kind)]
 
-    def plan(self, placement: Placement, workers: Mapping[int, Candidate]) -> None:
+    def plan(self, placement: Placement, workers: Roster, verify: bool) -> None:
         """Plan the sync and the batch shares of a new epoch. All its ranks call this."""
         job, options = self._job, dict(self._settings.reshard)
         if job.layout != job.launched:
             options.pop("grouping", None)
+        options["verify"] = verify
         self._scheduler = ReshardScheduler(self._state.model, job, **options)
         self.pacer.plan(placement, workers)
 
@@ -90,6 +97,11 @@ class Transaction:
         split = partial(self.pacer.split, window, shares)
         work = Work(window, shares, terms, seed)
         return Attempt(work, self._job, self._scheduler, split, self._experts)
+
+    def announce_stranding(self) -> None:
+        """Meet the ranks that are opening the next step, as the store has failed this one."""
+        with suppress(Stranded):
+            self._agree(0, (), asked=False)
 
     def commit(self, attempt: Attempt) -> tuple[Record, Sums]:
         """Complete the sync, and sum all ranks' norms, metrics and times."""
@@ -153,11 +165,13 @@ class Transaction:
         # Each stage calls the loss, and must draw the same noise for a micro-batch.
         is_random = self._job.launched.has_stages or any(starmap(getattr, self._noises))
         seed = int(torch.randint(1, 2**60, (), device="cpu")) if is_random else 0
-        own = torch.tensor([asked, seed, *digests], device="cpu")
+        own = torch.tensor([self._job.member.is_stranded, asked, seed, *digests], device="cpu")
         bounds = upload(torch.stack([own, -own]), self._job.device)
         bounds = download(self._job.world.all_reduce(bounds, "max"))
         self._job.wait()
-        (any_asked, seed, *highest), (_, _, *lowest) = bounds.tolist()
+        (any_stranded, any_asked, seed, *highest), (_, _, _, *lowest) = bounds.tolist()
+        if any_stranded:
+            raise Stranded
         if any_asked:
             raise Asked
         for name, high, low in zip(("batch", "learning rate"), highest, lowest, strict=False):

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ntp_ext.comm import Member
-from ntp_ext.control.address import Address, serve_on_loopback
+from ntp_ext.control.address import LOOPBACK, Address, serve_on_loopback
 from ntp_ext.control.membership import FAILED
 from ntp_ext.launch.supervisor import Supervisor
 from ntp_ext.launch.worker import STOP_SIGNALS, WorkerSpec, leave_signals_to_supervisor
@@ -55,19 +55,29 @@ def fork_server(modules: Sequence[str]) -> Iterator[None]:
 
 
 class Launch:
-    """Runs a job whose store is in this process, and listens on loopback only."""
+    """Runs a job whose store is in this process and listens on loopback only, or in an `etcd`."""
 
-    def __init__(self, work: Callable[[Member], object], size: int, timeout: float) -> None:
+    def __init__(
+        self, work: Callable[[Member], object], size: int, timeout: float, etcd: str | None = None
+    ) -> None:
         self._task = pickle.dumps(work)
         self._size = size
         self._timeout = timeout
-        self._store = serve_on_loopback(size)
+        self._store = (
+            Address.in_etcd(etcd, LOOPBACK, 0, size).connect(timeout)
+            if etcd
+            else serve_on_loopback(size)
+        )
         self.address = Address.of(self._store)
 
     def run(self) -> int:
         """Supervise the workers until the job ends, and return its exit status."""
         specs = [WorkerSpec(self.address, worker, worker) for worker in range(self._size)]
-        return Supervisor(self._store, self.spawn, has_store=True, grace=GRACE_SECONDS).run(specs)
+        supervisor = Supervisor(self._store, self.spawn, has_store=True, grace=GRACE_SECONDS)
+        try:
+            return supervisor.run(specs)
+        finally:
+            supervisor.clean_up()
 
     def spawn(self, spec: WorkerSpec, pulse: socket.socket) -> _Forked:
         arguments = self._task, spec, pulse, self._size, self._timeout

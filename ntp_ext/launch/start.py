@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from ntp_ext.comm import Backend, Job, Member
 from ntp_ext.control import JobStore, Status
+from ntp_ext.control.etcd import parse_url
 from ntp_ext.control.heartbeats import (
     HEARTBEAT_TIMEOUT,
     check_heartbeat_timeout,
+    patience_for,
     set_heartbeat_timeout,
 )
 from ntp_ext.control.rendezvous import Rendezvous
@@ -39,6 +41,7 @@ def init(
     timeout: float = TIMEOUT,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
     supervise: bool = True,
+    store: str | None = None,
 ) -> Job:
     """Join the job that torchrun started. A process on its own is a job of one rank.
 
@@ -55,7 +58,11 @@ def init(
         heartbeat_timeout: Seconds after which a frozen worker or a silent host counts as dead.
         supervise: torchrun ends all workers when one dies. So this process becomes a supervisor,
             and runs the program again, from the top, as its child. Without, a death ends the job.
+        store: `etcd://HOST:PORT,...`, with which the job survives the loss of any host. By
+            default the job's store is on its first host.
     """
+    if store is not None:
+        parse_url(store)
     timeout = usable_timeout(timeout)
     check_heartbeat_timeout(heartbeat_timeout)
     if supervise and lacks_supervisor():
@@ -66,8 +73,15 @@ def init(
                 stacklevel=2,
             )
         else:
-            become_supervisor()
-    return start_job(enter(timeout), tp, device, heartbeat_timeout, None, pp, interleave)
+            become_supervisor(store)
+    member = enter(timeout)
+    with member.control.all_or_none("init"):
+        if store and has_launcher() and not member.store.is_etcd:
+            raise ValueError(
+                "an etcd needs supervisors that know of it: start the job with "
+                f"`torchrun ... -m ntp_ext run --store {store} SCRIPT`"
+            )
+    return start_job(member, tp, device, heartbeat_timeout, None, pp, interleave)
 
 
 def usable_timeout(seconds: float, name: str = "the timeout") -> float:
@@ -105,6 +119,7 @@ def start_job(
     interleave: int = 1,
 ) -> Job:
     control = member.control
+    member.set_patience(patience_for(heartbeat_timeout))
     with control.all_or_none("init"):
         layout = None if tp is None else Layout.of(tp, pp)
         check_pp(1 if pp is None else pp)

@@ -12,8 +12,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -29,6 +29,7 @@ from ntp_ext.native.pulse import EPOCH
 TICK_SECONDS = 0.05
 LONGEST_TICK = 0.5  # any more is this process's own pause, and counts against no worker
 MAX_RESPAWNS = 3
+DEFERENCE_SECONDS = 3  # for the first host to say that it will be the last to go
 
 
 class Process(Protocol):
@@ -55,9 +56,13 @@ class Supervisor:
 
     Args:
         spawn: Starts a worker, with the socket that it is to send its pulse on.
-        has_store: The store lives and dies with this process or its host. So this supervisor
-            watches the others, and a signal to it stops the job, where elsewhere it drains.
+        has_store: The store lives and dies with this process or its host, or this process is the
+            job's only launcher. So it watches all others, and a signal to it stops the job, where
+            elsewhere it drains.
         grace: Seconds that workers get to exit by themselves once the job has failed.
+
+    Attributes:
+        is_last: Whether it has seen the other supervisors off, and so is to `clean_up`.
     """
 
     def __init__(
@@ -69,6 +74,7 @@ class Supervisor:
     ) -> None:
         self.log = MembershipLog(store)
         self.heartbeats = Heartbeats(store)
+        self.is_last = False
         self._spawn = spawn
         self._has_store = has_store
         self._grace = grace
@@ -90,7 +96,9 @@ class Supervisor:
             with self._catching_signals():
                 for each in specs:
                     self._start(each, respawns=0)
-                with self.heartbeats.guard(self._abandon):
+                # A call to an etcd gives up by itself.
+                is_etcd = self.log.store.is_etcd
+                with nullcontext() if is_etcd else self.heartbeats.guard(self._abandon):
                     self._watch()
                     try:
                         return self._verdict()
@@ -101,6 +109,11 @@ class Supervisor:
         finally:
             self._end_workers()
             restore_power(lower_only=not self._all_have_lowered)
+
+    def clean_up(self) -> None:
+        with suppress(StoreError):
+            if self.is_last:
+                self.log.store.delete()
 
     @property
     def is_drained(self) -> bool:
@@ -135,7 +148,9 @@ class Supervisor:
                 self._answer_signal()
             since_beat += elapsed
             if since_beat >= self.heartbeats.timeout / BEATS_PER_TIMEOUT:
-                self._beat()
+                # While an etcd is away, workers can still save, or else find that they are out.
+                with suppress(*[StoreError] * (self.log.store.is_etcd and bool(self._children))):
+                    self._beat()
                 since_beat = 0.0
             if self.log.outcome and self.log.outcome.kind == "failed":
                 since_failure += elapsed
@@ -194,7 +209,11 @@ class Supervisor:
             own = {child.spec.worker for child in self._children}
             self.heartbeats.send(own)
             log.refresh()
-            for worker in self.heartbeats.silent(log.live - own) if self._has_store else ():
+            watched: Set[int] = log.live - own
+            if not self._has_store:
+                is_etcd = log.store.is_etcd
+                watched = self.heartbeats.watched(self._workers, watched) if is_etcd else set()
+            for worker in self.heartbeats.silent(watched):
                 cause = f"went silent with its host or supervisor for {self.heartbeats.timeout:g} s"
                 log.post(Event("died", worker, cause))
         if log.outcome or not log.live:
@@ -255,12 +274,25 @@ class Supervisor:
         is_over = self._has_store or log.outcome or not log.live
         with suppress(StoreError):
             self.heartbeats.sign_off(self._workers)
-            if self._has_store or (must_raise and is_over):
+            self.is_last = self._has_store or bool(is_over and self._claims_to_be_last())
+            if self.is_last or (must_raise and is_over):
                 # The store goes after an outcome only once all have signed off.
                 self._all_have_lowered = bool(log.outcome)
                 patience = 0 if len(self._signals) > 1 else self.heartbeats.timeout
                 awaited = log.store.numbered() - log.excluded.keys()
                 self._all_have_lowered = self.heartbeats.await_sign_off(awaited, patience)
+
+    def _claims_to_be_last(self) -> bool:
+        """Pick one supervisor of a job in an etcd: best the first host's, for torchrun."""
+        store = self.log.store
+        if not store.is_etcd:
+            return False
+        turn = 0 if 0 in self._workers else 1 if self._stays else 2
+        deadline = time.monotonic() + turn * DEFERENCE_SECONDS
+        while time.monotonic() < deadline and not store.is_decided("last"):
+            store.require()
+            time.sleep(10 * TICK_SECONDS)
+        return store.is_first("last")
 
     def _group_of(self, worker: int) -> int | None:
         workers = status.workers if (status := Status.read(self.log.store)) else ()

@@ -33,29 +33,33 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def become_supervisor() -> NoReturn:
+def become_supervisor(etcd: str | None) -> NoReturn:
     """Replace this process with a supervisor, which frees all that the program has loaded."""
     sys.stdout.flush()
     sys.stderr.flush()
     root = str(Path(__file__).parents[2])  # the program may have put it on the path itself
     code = (
         f"import sys; sys.path.append({root!r}); from {__name__} import supervise_rank; "
-        "sys.exit(supervise_rank(sys.argv[1:]))"
+        f"sys.exit(supervise_rank(sys.argv[1:], {etcd!r}))"
     )
     os.execv(sys.executable, [sys.executable, "-P", "-c", code, *sys.orig_argv[1:]])
 
 
 @relayed_console()
-def supervise_rank(arguments: Sequence[str]) -> int:
+def supervise_rank(arguments: Sequence[str], etcd: str | None = None) -> int:
     """Run Python with `arguments` in place of this rank, and return the job's exit status."""
-    meeting = Rendezvous(RENDEZVOUS_SECONDS)
+    try:
+        meeting = Rendezvous(RENDEZVOUS_SECONDS, etcd)
+    except Refusal as refusal:
+        print(f"error: {refusal}", file=sys.stderr, flush=True)
+        return REFUSED
     spec = WorkerSpec(meeting.address, meeting.worker, local_rank())
     # Whoever serves the store, the program must not try to as well.
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     supervisor = Supervisor(
         meeting.store,
         partial(_Program, arguments),
-        has_store=spec.worker == 0,
+        has_store=spec.worker == 0 and not meeting.store.is_etcd,
         grace=GRACE_SECONDS,
     )
     meeting.register_agent()
@@ -63,8 +67,9 @@ def supervise_rank(arguments: Sequence[str]) -> int:
     with suppress(StoreError):
         if supervisor.is_drained:  # and so its agent goes too
             meeting.unregister_agent()
-        elif not status and spec.worker == 0 and "TORCHELASTIC_RUN_ID" in os.environ:
+        elif not status and supervisor.is_last and "TORCHELASTIC_RUN_ID" in os.environ:
             meeting.release_agents(GRACE_SECONDS)
+    supervisor.clean_up()
     return status
 
 
@@ -73,7 +78,9 @@ def supervise_joiner(store: JobStore, spec: WorkerSpec, arguments: Sequence[str]
     supervisor = Supervisor(
         store, partial(_Program, arguments), has_store=False, grace=GRACE_SECONDS
     )
-    return _run(supervisor, spec, speaks=True)
+    status = _run(supervisor, spec, speaks=True)
+    supervisor.clean_up()
+    return status
 
 
 def _run(supervisor: Supervisor, spec: WorkerSpec, speaks: bool) -> int:

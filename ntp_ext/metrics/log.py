@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ntp_ext.metrics.results import Change, StepResult
 from ntp_ext.metrics.schema import FORMAT, EvalLine, LayoutLine, Line, StepLine
@@ -26,9 +26,12 @@ class MetricsLog:
         self._stall = 0.0  # of the changes since the last step, whose own time includes it
         self._position = 0  # the step that the job is at, by this log
         self._failing = False
+        self._worker: int | None = None
+        self._end = 0  # of the file, after this writer's last line
 
     def layout(self, change: Change) -> None:
         self._position, layout = change.step, change.layout
+        self._worker = self._worker if self._end else change.writer
         self.lost += change.seconds
         self._stall += change.seconds
         groups = [layout.ranks(group) for group in range(len(layout.degrees))]
@@ -87,13 +90,28 @@ class MetricsLog:
         try:
             if self._failing:
                 _read_end(self._path)
-            with self._path.open("a") as file:
-                file.write(text)
+            with self._path.open("a+b") as file:
+                if self._is_deposed(file):
+                    return
+                file.write(text.encode())
+                file.flush()
+                self._end = file.tell()
             self._failing = False
         except OSError as error:
             if not self._failing:
                 logging.getLogger("ntp_ext").warning("cannot write to %s: %s", self._path, error)
             self._failing = True
+
+    def _is_deposed(self, file: BinaryIO) -> bool:
+        """Tell whether the job has gone on without this writer, as while its host was frozen."""
+        if not self._end:
+            return False
+        file.seek(self._end)
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError):
+                if not any(self._worker in group for group in json.loads(line)["workers"]):
+                    return True
+        return False
 
 
 def _rounded(fields: dict[str, Any]) -> Any:

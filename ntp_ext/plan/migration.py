@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
 from ntp_ext.plan.place import Slot
@@ -28,6 +28,10 @@ class Holding:
     @classmethod
     def of(cls, slot: Slot | None) -> Holding:
         return cls(((0, slot),))
+
+    @classmethod
+    def from_json(cls, runs: Sequence[Any]) -> Holding:
+        return cls(tuple((first, Slot.from_json(slot)) for first, slot in runs))
 
     def __bool__(self) -> bool:
         return any(slot for _, slot in self.runs)

@@ -30,20 +30,24 @@ def check_parameters(shards: Sequence[Shard], job: Job) -> None:
             raise ValueError(f"{name} is not contiguous, as its gradient will be")
 
 
-def check_copies(shards: Sequence[Shard], job: Job) -> None:
+def check_copies(shards: Sequence[Shard], job: Job, abstains: bool = False) -> None:
     """Refuse on all ranks if the copies of a weight, in one replica or across them, differ."""
-    if name := differing_copy(shards, job):
+    if name := differing_copy(shards, job, abstains):
         raise Refusal(
             f"ranks hold different values of {name}: load the same weights on every rank, "
             "or give them all the same seed before building the model"
         )
 
 
-def differing_copy(shards: Sequence[Shard], job: Job) -> str | None:
-    """Name the first weight whose copies differ. All ranks call this, and get the same answer."""
+def differing_copy(shards: Sequence[Shard], job: Job, abstains: bool = False) -> str | None:
+    """Name the first weight whose copies differ. All ranks call this, and get the same answer.
+
+    Args:
+        abstains: This rank's group is left out of the comparison, and so reads no weight.
+    """
     names, sums, is_split = [], [], []
     for shard in shards:
-        for checksum, split in _checksums(shard, job):
+        for checksum, split in _checksums(shard, job, abstains):
             names.append(shard.name)
             sums.append(checksum)
             is_split.append(split)
@@ -51,15 +55,15 @@ def differing_copy(shards: Sequence[Shard], job: Job) -> str | None:
     whole = torch.where(split_mask, job.tp.all_reduce(own.where(split_mask, 0)), own)
     bounds = job.world.all_reduce(torch.stack([whole, (-whole).where(own != ABSTAIN, own)]), "max")
     job.confirm(job.world)
-    differs = (bounds[0] != -bounds[1]).tolist()
+    differs = ((bounds[0] != -bounds[1]) & (bounds[1] != ABSTAIN)).tolist()
     return next((name for name, differ in zip(names, differs, strict=True) if differ), None)
 
 
-def _checksums(shard: Shard, job: Job) -> Iterator[tuple[Tensor, bool]]:
+def _checksums(shard: Shard, job: Job, abstains: bool) -> Iterator[tuple[Tensor, bool]]:
     """Yield sums of bit patterns, and whether each is one term of a sum over the replica."""
     _, parameter, spec = shard
     abstention = torch.full((), ABSTAIN, device=job.device), False
-    if not spec.is_in(job.slot.chunks):
+    if abstains or not spec.is_in(job.slot.chunks):
         counts = [1 if axis.readers == 1 else axis.size // axis.block for axis in spec.axes]
         yield from [abstention] * (sum(counts) or 1)
         return

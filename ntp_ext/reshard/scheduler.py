@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -57,6 +57,7 @@ class ReshardScheduler:
         wire_dtype: float32, or bfloat16 to halve the traffic and round at every hop.
         max_sms: The most of a GPU that one of the sync's kernels may take.
         grouping: `ntp_ext.plan.Grouping` to use in place of the planner's choice.
+        verify: Compare the ranks' settings, parameters and weights first.
 
     Attributes:
         synced: The trainable parameters.
@@ -72,8 +73,9 @@ class ReshardScheduler:
         wire_dtype: torch.dtype = torch.float32,
         max_sms: int = 32,
         grouping: Grouping | None = None,
+        verify: bool = True,
     ) -> None:
-        with job.control.all_or_none("ReshardScheduler"):
+        with job.control.all_or_none("ReshardScheduler") if verify else nullcontext():
             shards = shards_of(model, job)
             check_parameters(shards, job)
             if wire_dtype not in (torch.float32, torch.bfloat16):
@@ -84,13 +86,14 @@ class ReshardScheduler:
                 raise ValueError("a job with stages takes no grouping, as it has one for each cut")
             if grouping and grouping.layout != job.layout:
                 raise ValueError(f"the grouping is for layout {grouping.layout}, not {job.layout}")
-        job.control.agree(
-            "ReshardScheduler",
-            {"bucket_bytes": bucket_bytes, "wire_dtype": wire_dtype, "grouping": grouping}
-            | {name: (spec, p.dtype, "trains" * p.requires_grad) for name, p, spec in shards}
-            | {"the order of parameters": [shard.name for shard in shards]},
-        )
-        check_copies(shards, job)
+        if verify:
+            job.control.agree(
+                "ReshardScheduler",
+                {"bucket_bytes": bucket_bytes, "wire_dtype": wire_dtype, "grouping": grouping}
+                | {name: (spec, p.dtype, "trains" * p.requires_grad) for name, p, spec in shards}
+                | {"the order of parameters": [shard.name for shard in shards]},
+            )
+            check_copies(shards, job)
         if previous := vars(model).get("_reshard_scheduler"):
             previous.close()
 

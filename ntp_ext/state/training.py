@@ -137,10 +137,10 @@ class TrainingState:
         self.steps, self.last = metadata["steps"], decode(metadata["last"])
         self.adopted = True
 
-    def foresee(self, metadata: dict[str, Any]) -> None:
+    def foresee(self, metadata: Callable[[], dict[str, Any]]) -> None:
         """Take the objects' state from a worker whose loop has come round, for a checkpoint."""
         if self.objects and not self.objects.at_top:
-            self.objects.at_top = _snapshot_in(metadata)
+            self.objects.at_top = _snapshot_in(metadata())
 
     def identity(self) -> dict[str, object]:
         """List what a checkpoint or a joining worker must have in common with this state."""

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 from gpus import use
 from stand_in import NEW
 
 from ntp_ext.comm import Backend, Job
+from ntp_ext.control import JobStore
 from ntp_ext.control.heartbeats import set_heartbeat_timeout
 from ntp_ext.launch.local import GRACE_SECONDS, Launch
 from ntp_ext.launch.start import start_job
@@ -53,6 +55,7 @@ class Ranks:
     nccl_path: str | None = None
     nccl_version: int = NEW  # that the stand-in claims
     nvml: dict | None = None  # the environment of some `Gpus`
+    etcd: str | None = None
     hosts: tuple = ()  # each worker's (host, local rank) among those
 
     def __call__(
@@ -66,12 +69,14 @@ class Ranks:
         with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
             bound = partial(_call, work, arguments, options)
             task = partial(self._run, layout, interleave, heartbeat, bound, Path(folder))
-            launch = Launch(task, layout.world_size if layout else tp, timeout)
+            launch = Launch(task, layout.world_size if layout else tp, timeout, self.etcd)
             joins = [pool.submit(_join, launch, timeout) for _ in range(joiners)]
+            store = launch.address.connect(timeout)
             try:
-                status = launch.run()
+                with patch.object(JobStore, "delete"):  # the faults' notes are still to be read
+                    status = launch.run()
             finally:
-                _assert_all_fired(launch.address.connect(timeout).backend)
+                _assert_all_fired(store.backend)
             joined = [join.result() for join in joins]
             files = sorted(Path(folder).iterdir(), key=lambda file: int(file.name))
             outcomes = Outcomes(pickle.loads(file.read_bytes()) for file in files)

@@ -4,9 +4,12 @@ from typing import Annotated
 
 import typer
 
-JobArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="JOB", help="The --out of `ntp-ext train`, or torchrun's MASTER_ADDR:MASTER_PORT."
-    ),
+_JOB = "The --out of `ntp-ext train`, or torchrun's MASTER_ADDR:MASTER_PORT."
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help=_JOB)]
+OptionalJobArgument = Annotated[
+    str, typer.Argument(metavar="JOB", help=_JOB, show_default="the only one in --store")
+]
+StoreOption = Annotated[
+    str | None,
+    typer.Option(help="The job's etcd, unless JOB is a folder.", metavar="etcd://HOST:PORT,..."),
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ntp_ext.cli.commands import JobArgument
+from ntp_ext.cli.commands import JobArgument, StoreOption
 from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.console import relayed_console
 
@@ -25,12 +25,13 @@ def join(
     gpu: Annotated[
         int | None, typer.Option(help="Its local rank.", show_default="the first one free")
     ] = None,
+    store: StoreOption = None,
 ) -> None:
     """Add a worker on this host to a running job. If no group has room, it waits as a spare."""
     from ntp_ext.cli.remote import Remote
 
     with relayed_console(), one_line_errors():
-        remote = Remote(job)
+        remote = Remote(job, store)
         if not program:
             if not remote.record:
                 raise ValueError("say what the worker is to run: ntp-ext join JOB -- SCRIPT ...")

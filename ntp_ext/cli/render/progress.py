@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.segment import ControlType
 
 from ntp_ext.comm import Job
+from ntp_ext.console import time_of_day
 from ntp_ext.data.samples import Samples
 from ntp_ext.metrics import Change, StepResult
 from ntp_ext.plan.place import describe_chunks
@@ -68,7 +69,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if self.leads:
-            self._console.print(text)
+            self._console.print(text if self._console.is_terminal else f"{time_of_day()} {text}")
 
     def follow(self, change: Change) -> None:
         """Take the screen or give it up, as the membership says."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from ntp_ext.checkpoint.manifest import Checkpoint, DamagedCheckpoint, checkpoints_in
 from ntp_ext.cli.training.record import Record
 from ntp_ext.cli.training.settings import Settings
+from ntp_ext.control import StoreError
 
 FORMAT = 1
 TOKENIZER = "tokenizer"  # a folder beside the checkpoints, with the source's side files
@@ -127,8 +128,9 @@ class RunFolder:
         return chain[: chain.index(parent)]
 
     def _check_idle(self, record: Record) -> None:
-        if record.find_job():
-            raise self._taken()
+        with suppress(StoreError):  # a job ends by itself if its etcd stays away
+            if record.find_job():
+                raise self._taken()
 
     def _taken(self) -> ValueError:
         return ValueError(

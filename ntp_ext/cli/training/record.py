@@ -46,8 +46,12 @@ class Record:
         """Give the text for a checkpoint."""
         return json.dumps({name: vars(self)[name] for name in ("flags", "data_checksum", "layout")})
 
-    def find_job(self) -> JobStore | None:
-        store = Address(**self.address).probe() if self.token else None
+    def find_job(self, etcd: str | None = None) -> JobStore | None:
+        """Connect to the run's job if it is going, in `etcd` if it has one and that has moved."""
+        if not self.token:
+            return None
+        address = Address(**self.address)
+        store = replace(address, etcd=address.etcd and (etcd or address.etcd)).probe()
         return store if store and store.has_mark(self.token) else None
 
     def check_flags(self, settings: Settings, place: Path) -> None:

@@ -116,6 +116,12 @@ class OptimizerSettings:
 class FailuresSettings:
     """Says when a worker counts as dead, what the job does then, and what it can go back to."""
 
+    store: str | None = setting(
+        None,
+        "An etcd, with which the job survives the loss of any host.",
+        shown="on the first host",
+        metavar="etcd://HOST:PORT,...",
+    )
     timeout: float = setting(600.0, "Seconds to wait for another rank.", per_host=True)
     heartbeat_timeout: float = setting(
         10.0, "Seconds after which a frozen worker or a silent host counts as dead.", least=1

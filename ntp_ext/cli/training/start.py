@@ -16,6 +16,7 @@ from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.cli.training.record import Record
 from ntp_ext.cli.training.settings import DEMO_TP, Settings
 from ntp_ext.comm import Member
+from ntp_ext.control.etcd import parse_url
 from ntp_ext.launch.hardware import count_gpus
 from ntp_ext.launch.local import Launch, fork_server, run_worker
 from ntp_ext.launch.start import device_type, enter, lacks_supervisor, usable_timeout
@@ -40,8 +41,10 @@ def complete(given: Mapping[str, Any]) -> Settings:
 
 def start_training(settings: Settings, has_out: bool) -> int:
     """Train as a launcher, a supervisor or a worker, and return the exit status."""
+    if settings.store:
+        parse_url(settings.store)
     if lacks_supervisor():
-        return supervise_rank(sys.orig_argv[1:])
+        return supervise_rank(sys.orig_argv[1:], settings.store)
     settings.check()
     if not os.environ.get(WORKER_SPEC):
         with RunFolder(settings.out).held():
@@ -106,7 +109,7 @@ def _start_workers(settings: Settings) -> int:
         inputs = read_inputs(settings, read_source(settings, layout))
         inputs.check_resume(settings, records)
         work = partial(run_rank, settings, layout, inputs)
-        return Launch(work, size, settings.timeout).run()
+        return Launch(work, size, settings.timeout, settings.store).run()
 
 
 def _read_and_train(settings: Settings, has_out: bool, member: Member) -> None:

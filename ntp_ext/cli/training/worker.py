@@ -22,6 +22,7 @@ from ntp_ext.cli.training.settings import Settings
 from ntp_ext.cli.training.source import load_model, stop_at
 from ntp_ext.cli.training.trainer import make_trainer
 from ntp_ext.comm import Job, JobFailure, Member, Refusal
+from ntp_ext.console import stamp_warnings
 from ntp_ext.control import Address
 from ntp_ext.data.batch import Batch
 from ntp_ext.errors import RolledBack
@@ -32,6 +33,7 @@ from ntp_ext.train import Trainer
 
 
 def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, member: Member) -> None:
+    stamp_warnings()
     folder = RunFolder(settings.out)
     steps = inputs.steps(settings)
     job = start_job(

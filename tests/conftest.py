@@ -11,6 +11,7 @@ from ntp_ext.launch.local import fork_server
 pytest.register_assert_rewrite("command", "faults", "oracle", "ranks", "small_run")
 
 import stand_in  # noqa: E402
+from etcd import Cluster  # noqa: E402
 from gpus import Gpus, build_library, using  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from small_run import training_flags  # noqa: E402
@@ -43,6 +44,13 @@ def host_nccl(tmp_path_factory):
 def host_nvml(tmp_path_factory):
     pytest.importorskip("pynvml")
     return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture(scope="session")
+def etcd():
+    """Serves one member that all tests share, so each keeps to a prefix and does it no harm."""
+    with Cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

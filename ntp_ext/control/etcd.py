@@ -117,7 +117,7 @@ class EtcdStore:
         # The condition keeps a late copy from undoing a later write. It fails once if we were out
         # of date. If twice, someone wrote during this call, and ours counts as just before theirs.
         for _ in range(2):
-            reply = self._txn([_unchanged(_value_span(full), revision)], writes)
+            reply = self._txn([_unchanged({"key": _text(full)}, revision)], writes)
             if reply.get("succeeded"):
                 return
             revision = int(reply["header"]["revision"])

@@ -93,6 +93,7 @@ class Gateway:
         revision could be compacted away, and etcd serves those only every 100 ms.
         """
         request = {"create_request": keys | {"filters": ["NODELETE"]}}
+        pause_until = time.monotonic() + min(seconds, PAUSE_SECONDS)
         with closing(self._connect(self._member)) as connection, suppress(*TRANSPORT_ERRORS):
             for line in _lines(self._send(connection, "watch", request, seconds, self._token)):
                 result = line.get("result", {})
@@ -100,7 +101,7 @@ class Gateway:
                     return True
                 if not result or result.get("canceled"):
                     break
-        time.sleep(min(seconds, PAUSE_SECONDS))  # a watch that keeps failing must not spin
+        time.sleep(max(0, pause_until - time.monotonic()))  # one that keeps failing must not spin
         return False
 
     def _attempt(self, member: int, path: str, request: Message, timeout: float) -> Message:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from torch.distributed.run import get_args_parser
 
+from ntp_ext.control.etcd import parse_url
+
 STAND_INS = {
     "scontrol": r"printf 'node%s\n' 1 2",
     # As since Slurm 22.05, a task gets one CPU unless srun itself asks for more.
@@ -45,5 +47,6 @@ def test_the_slurm_script_asks_for_its_hardware_and_leaves_time_to_save(tmp_path
         agent = get_args_parser().parse_args(arguments)
         assert (agent.nnodes, agent.node_rank, agent.master_addr) == (asked["nodes"], rank, "node1")
         assert (agent.module, agent.training_script) == (True, "ntp_ext")
+        assert len(parse_url(agent.training_script_args[-1])) == 3
         assert int(cpus) == int(asked["cpus-per-task"]) >= int(asked["gpus-per-node"])
         assert lead / 2 < int(patience) < lead

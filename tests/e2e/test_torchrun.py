@@ -5,8 +5,8 @@ import re
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
+import network
 import program
 import psutil
 import pytest
@@ -103,54 +103,24 @@ def test_a_job_that_lost_a_host_ends_quietly_on_the_others(tmp_path, is_drained)
 def test_the_loss_of_the_stores_host_ends_the_others_and_says_so(tmp_path):
     with agents((1, [SCRIPT, tmp_path]), (1, [SCRIPT, tmp_path])) as (first, second):
         await_line(second, 1, "1,1")
-        for process in first.family():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        first.kill()
         code, output = second.finish()
     assert code != 0
     assert "lost the job's store" in output
 
 
-@pytest.fixture
-def two_hosts():
-    """For each of two network namespaces with a cable between them, the command to enter it."""
-    if subprocess.run("unshare -Urn ip link add type veth", shell=True).returncode:
-        pytest.skip("needs iproute2, and the right to make namespaces")
-    with ExitStack() as stack:
-
-        def namespace(*command):
-            holder = subprocess.Popen([*command, "cat"], stdin=subprocess.PIPE)
-            stack.enter_context(holder)
-            name = Path(f"/proc/{holder.pid}/comm")
-            wait_until(lambda: name.read_text() == "cat\n", 10, "no namespace")
-            return holder.pid, f"nsenter -t {holder.pid} -U -n --preserve-credentials".split()
-
-        _, first = namespace("unshare", "-Urn")
-        pid, second = namespace(*first, "unshare", "-n")
-        ip(first, f"link add cable type veth peer name cable netns {pid}")
-        for number, host in enumerate([first, second], 1):
-            ip(host, f"address add 10.77.0.{number}/24 dev cable", "link set cable up")
-            ip(host, "link set lo up")
-        yield [[*host, "env", "GLOO_SOCKET_IFNAME=cable"] for host in (first, second)]
-
-
-def ip(host, *commands):
-    for command in commands:
-        subprocess.run([*host, "ip", *command.split()], check=True)
-
-
-def test_a_host_that_is_cut_off_is_left_behind_and_cannot_come_back(two_hosts, tmp_path):
-    with ExitStack() as stack:
+def test_a_host_that_is_cut_off_is_left_behind_and_cannot_come_back(tmp_path):
+    with network.hosts(2) as hosts, ExitStack() as stack:
         first, second = (
             stack.enter_context(
-                start(*agent(index, 2, 2, 29500, "10.77.0.1"), SCRIPT, tmp_path, within=host)
+                start(*agent(index, 2, 2, 29500, "10.77.0.1"), SCRIPT, tmp_path, within=host.enter)
             )
-            for index, host in enumerate(two_hosts)
+            for index, host in enumerate(hosts)
         )
         await_line(second, 3, "2,2")
-        ip(two_hosts[1], "link set cable down")
+        hosts[1].unplug()
         await_line(first, 0, "2")
-        ip(two_hosts[1], "link set cable up")
+        hosts[1].plug_in()
         wait_until(lambda: len(second.family()) <= 3, 60, "the excluded workers live on")
         (tmp_path / "enough").touch()
         code, output = first.finish()

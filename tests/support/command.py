@@ -33,6 +33,12 @@ class Running:
                     found.append(process)
         return found
 
+    def kill(self):
+        """As the loss of its host does."""
+        for each in self.family():
+            with suppress(psutil.Error):
+                each.kill()
+
     def finish(self, linger=0):
         """The exit status and all output."""
         status = self.process.wait(LIMIT)
@@ -62,9 +68,7 @@ def start(*arguments, cwd=None, within=()):
         try:
             yield running
         finally:
-            for each in running.family():
-                with suppress(psutil.Error):
-                    each.kill()
+            running.kill()
             process.wait()
 
 

@@ -16,6 +16,9 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 
 USER = "trainer"
+POST = """import sys, urllib.request as web
+opener = web.build_opener(web.ProxyHandler({}))
+sys.stdout.buffer.write(opener.open(sys.argv[1], sys.argv[2].encode(), 2).read())"""
 
 
 def binary():
@@ -43,7 +46,7 @@ class Cluster:
     """Runs etcd for as long as its `with` block lasts.
 
     Args:
-        hosts: Each member's address, which this process must be able to reach.
+        hosts: Each member's address.
         prefixes: Each member's command prefix, such as nsenter's, which must exec what follows.
         tls: Whether to serve TLS and ask for a client's certificate.
         password: That of `USER`, who may touch only keys that begin with `ntp_ext/`.
@@ -133,6 +136,10 @@ class Cluster:
     def ask(self, member, path, **request):
         """Return one member's reply, which is empty if it gives none."""
         endpoint = self.endpoints[member]
+        if prefix := self.prefixes[member]:  # it is out of this process's reach
+            url, body = f"http://{endpoint}/v3/{path}", json.dumps(request)
+            command = [*prefix, sys.executable, "-ISc", POST, url, body]
+            return json.loads(subprocess.run(command, capture_output=True).stdout or "{}")
         if self.tls:
             connection = HTTPSConnection(endpoint, timeout=2, context=self._context)
         else:

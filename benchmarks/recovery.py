@@ -1,10 +1,15 @@
-"""What a killed worker costs: live recovery beside a torchrun restart from a checkpoint.
+"""What a killed worker costs: live recovery beside a restart from a checkpoint, and beside torchft.
 
-python benchmarks/recovery.py [REPEATS] [--tp LAYOUT]
+python benchmarks/recovery.py [restart] [torchft] [memory] [--repeats N] [--tp LAYOUT]
 
-Both run this file under stock torchrun. The restart gets its best case: the kill comes right after
-a checkpoint, and all GPUs are there again. Every run must train as one process does. The target is
-that a recovery takes no more memory than the shard's growth and two buckets.
+All run this file under stock torchrun, on as many processes, and must train as one process does.
+
+restart: torchrun's own, in its best case: the kill comes right after a checkpoint, and all GPUs are
+there again.
+torchft: tuned, and both sides on the CPU. It goes on without the victim's replica, so it moves no
+state, and the other replica takes the whole batch. We keep the replica, less one rank. The target
+is that the next step ends no later for us. A busy machine needs a longer --heartbeat-ms.
+memory: the target is that a recovery takes no more than the shard's growth and two buckets.
 """
 
 import json
@@ -15,21 +20,26 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
+import numpy as np
 import psutil
+import rival_torchft
 import torch
-from harness import Count, launch
+from harness import Count, Row, launch, one_of, publish
 from torch import Tensor, nn
 
 import ntp_ext
 from ntp_ext.plan import Layout
 
+PARTS = "restart", "torchft", "memory"
 FATAL_STEP, STEPS, LR = 8, 14, 1e-4
 HIDDEN, FFN, LAYERS, SAMPLES = 512, 2444, 4, 14  # 10.0M parameters
 SMALL_BUCKET = 4 << 20  # the default is larger than a shard, so no peak could exceed two of them
@@ -97,6 +107,23 @@ def victim_of(tp: str) -> int:
     return degrees[0] + 1
 
 
+def record(folder: str, tp: str, worker: int, step: int, **facts: object) -> None:
+    """Log the end of a step. The victim dies right after its last."""
+    line = {"worker": worker, "step": step, "time": time.time(), "pid": os.getpid(), **facts}
+    with Path(folder, "log").open("a") as log:
+        log.write(json.dumps(line) + "\n")
+    if (step, worker) == (FATAL_STEP - 1, victim_of(tp)):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def torchft_worker(replica: int, tp: str, folder: str) -> None:
+    worker = replica * int(os.environ["WORLD_SIZE"]) + int(os.environ["RANK"])
+    for facts in rival_torchft.train(*model_and_data(None), LR, replica, folder):
+        expected = 2 if facts["step"] < FATAL_STEP else 1
+        assert facts["replicas"] == expected, "torchft dropped a live replica: raise --heartbeat-ms"
+        record(folder, tp, worker, **facts)
+
+
 def worker(mode: str, tp: str, folder: str) -> None:
     with ntp_ext.init(tp, supervise=mode != "restart") as job:
         model, data = model_and_data(job)
@@ -116,48 +143,62 @@ def worker(mode: str, tp: str, folder: str) -> None:
             # The first save makes the staging buffer, which stays and is not the recovery's.
             if result.step in (1, FATAL_STEP - 1):
                 trainer.save()
-            line = {"worker": job.worker, "step": result.step, "time": time.time()}
-            line |= {"pid": os.getpid(), "metrics": [result.loss, result.grad_norm]}
-            line |= {"numel": sum(p.numel() for p in model.parameters())}
-            line |= {"peak": memory and memory.take(), "across": trainer.membership.bytes_across}
-            with Path(folder, "log").open("a") as log:
-                log.write(json.dumps(line) + "\n")
-            if (result.step, job.worker) == (FATAL_STEP - 1, victim_of(tp)):
-                os.kill(os.getpid(), signal.SIGKILL)
+            facts = {"numel": sum(p.numel() for p in model.parameters())}
+            facts |= {"peak": memory and memory.take(), "across": trainer.membership.bytes_across}
+            metrics = [result.loss, result.grad_norm]
+            record(folder, tp, job.worker, result.step, metrics=metrics, **facts)
+
+
+def torchrun(size: int, flags: str, mode: str, tp: str, folder: str) -> subprocess.Popen[bytes]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags += f" --nproc-per-node {size} --master-addr 127.0.0.1 --master-port {port}"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if mode == "memory":  # so that freed tensors leave the resident set
+        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
+    command += [__file__, mode, tp, folder]
+    with Path(folder, "output").open("a") as output:
+        return subprocess.Popen(command, env=environment, stdout=output, stderr=output)
 
 
 def run(mode: str, tp: str) -> dict[tuple[int, int], dict[str, Any]]:
     """Run the job, and return what each worker logged after each step."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--nproc-per-node {Layout.of(tp).world_size} --max-restarts {int(mode == 'restart')}"
-    flags += f" --master-addr 127.0.0.1 --master-port {port}"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if mode == "memory":  # so that freed tensors leave the resident set
-        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
-        command += [__file__, mode, tp, folder]
-        done = subprocess.run(command, env=environment, capture_output=True, timeout=600)
-        if done.returncode:
-            sys.exit(done.stderr.decode())
+    degrees = Layout.of(tp).degrees
+    launches = [(sum(degrees), f"--max-restarts {int(mode == 'restart')}", mode)]
+    if mode == "torchft":  # one for each replica, and only the first lives to the end
+        launches = [(size, rival_torchft.TORCHRUN, str(i)) for i, size in enumerate(degrees)]
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        jobs = [stack.enter_context(torchrun(*each, tp, folder)) for each in launches]
+        for job in jobs:
+            stack.callback(job.terminate)
+        if jobs[0].wait(timeout=600):
+            sys.exit(Path(folder, "output").read_text())
         lines = map(json.loads, Path(folder, "log").read_text().splitlines())
         log = {(line["worker"], line["step"]): line for line in lines}
     for (_, step), line in log.items():
         torch.testing.assert_close(line["metrics"], one_process()[step], rtol=1e-4, atol=0)
-    restarted, replaced = log[0, 1]["pid"] != log[0, STEPS]["pid"], (victim_of(tp), STEPS) in log
-    assert restarted == replaced == (mode == "restart"), f"the {mode} run recovered in another way"
+    restarted, left = log[0, 1]["pid"] != log[0, STEPS]["pid"], sum(n == STEPS for _, n in log)
+    lost = {"restart": 0, "torchft": degrees[1]}.get(mode, 1)
+    expected = mode == "restart", sum(degrees) - lost
+    assert (restarted, left) == expected, f"the {mode} run recovered in another way"
     return log
 
 
-def stall(mode: str, tp: str) -> float:
-    """Return the seconds from the kill to the end of the next step, less a usual step's."""
-    log = run(mode, tp)
-    ends = [log[0, step]["time"] for step in range(FATAL_STEP, STEPS + 1)]
+def kill_to_next_step(mode: str, tp: str) -> tuple[float, float]:
+    """Return the seconds from the kill until all have ended the next step, and a usual step's."""
+    log, steps = run(mode, tp), range(FATAL_STEP, STEPS + 1)
+    ends = [max(line["time"] for line in log.values() if line["step"] == step) for step in steps]
     usual = median(later - earlier for earlier, later in pairwise(ends))
     total = ends[0] - log[victim_of(tp), FATAL_STEP - 1]["time"]
     print(f"{mode}: kill to next step {total:.2f} s, of which a step takes {usual:.2f} s")
-    return total - usual
+    return total, usual
+
+
+def beside(rival: str, tp: str, repeats: int) -> np.ndarray:
+    """Run ours and the rival in turns, and return the times by kind, then by side, then by turn."""
+    turns = [[kill_to_next_step(mode, tp) for mode in ("live", rival)] for _ in range(repeats)]
+    return np.transpose(turns)
 
 
 def memory_is_bounded(tp: str) -> bool:
@@ -178,15 +219,36 @@ def memory_is_bounded(tp: str) -> bool:
     return met
 
 
-def main(repeats: Count = 3, *, tp: Annotated[str, victim_of] = "4,4") -> bool:
-    pairs = [(stall("live", tp), stall("restart", tp)) for _ in range(repeats)]
-    live, restart = map(median, zip(*pairs, strict=True))
-    print(f"median stall: {live:.2f} s live, {restart:.2f} s by restart: {restart / live:.0f}x")
-    return memory_is_bounded(tp)
+def main(
+    *parts: Annotated[str, one_of(PARTS)],
+    repeats: Count = 3,
+    tp: Annotated[str, victim_of] = "4,4",
+    heartbeat_ms: Count = rival_torchft.HEARTBEAT_TIMEOUT_MS,
+) -> bool:
+    parts, met = parts or PARTS, True
+    if "torchft" in parts and not find_spec("torchft"):
+        sys.exit("error: the torchft part needs `pip install '.[benchmarks]'`")
+    if "torchft" in parts and len(set(Layout.of(tp).degrees)) > 1:
+        sys.exit(f"error: the torchft part needs replicas of one size, not {tp}")
+    if "restart" in parts:
+        totals, usual = beside("restart", tp, repeats)
+        live, restart = map(median, totals - usual)
+        print(f"median stall: {live:.2f} s live, {restart:.2f} s by restart: {restart / live:.0f}x")
+    if "torchft" in parts:
+        with rival_torchft.lighthouse(heartbeat_ms):
+            totals, _ = beside("torchft", tp, repeats)
+        title = f"At {tp} on CPU, beside torchft with a heartbeat timeout of {heartbeat_ms} ms"
+        row = Row("kill to next step; only we keep the replica", *totals.tolist(), at_most=1)
+        met &= publish("recovery", title, [row])
+    if "memory" in parts:
+        met &= memory_is_bounded(tp)
+    return met
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        worker(*sys.argv[1:])
-    else:
+    if "RANK" not in os.environ:
         launch(main)
+    elif sys.argv[1].isdigit():
+        torchft_worker(int(sys.argv[1]), *sys.argv[2:])
+    else:
+        worker(*sys.argv[1:])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from math import nan
 from unittest.mock import patch
 
@@ -39,12 +40,13 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "parity": "model 2,1",
     "pipeline": "--model 3M --most-rounds 1 --sleep-ms 1 --cases 2",
     "planning": "--models 1 --layouts 1",
-    "recovery": "1 --tp 1,2",
+    "recovery": "restart memory --repeats 1 --tp 1,2",
     "simulation": "--most-days 1",
     "soak": "3 --settle 1",
     "steps": "2,2 3M --most-rounds 1",
 }
 STAGED_SOAK = "soak", "4 --tp 2/1,2/1 --interleave 2 --settle 1"
+TORCHFT = "recovery", "torchft --repeats 1 --tp 2,2 --heartbeat-ms 2000"
 # These change their process for good. The rest run in this one, and share its imports.
 OWN_PROCESS = {"bandwidth", "network", "one_rank"}
 
@@ -74,12 +76,16 @@ def test_every_program_has_a_smoke_test_and_takes_check(name, exit_of, capsys):
     assert "[--check]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "line"), [*TINY.items(), STAGED_SOAK], ids=[*TINY, "stages"])
+@pytest.mark.parametrize(
+    ("name", "line"), [*TINY.items(), STAGED_SOAK, TORCHFT], ids=[*TINY, "stages", "torchft"]
+)
 def test_a_benchmark_finds_itself_and_its_rival_right(
     name, line, tmp_path, preloaded, monkeypatch, exit_of, capfd
 ):
     if name == "network" and subprocess.run("unshare -Urn tc qdisc", shell=True).returncode:
         pytest.skip("needs iproute2, and the right to make namespaces")
+    if "torchft" in line and not find_spec("torchft"):
+        pytest.skip("needs torchft")
     for part in tiny_model(vocab=demo.BYTES + 1), demo.tokenizer():
         part.save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)

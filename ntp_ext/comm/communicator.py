@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from ntp_ext.comm.activity import Activity
 from ntp_ext.errors import CommunicationError
 from ntp_ext.native.executor import Carrier, NcclGroups, Streams
 from ntp_ext.plan.rounds import Round
 
 Messages = Sequence[tuple[int, Tensor]]  # peer, and the tensor to send or to fill
 ReduceOp = Literal["sum", "max"]
+COLLECTIVE, EXCHANGE, SYNC = "a collective", "an exchange", "the gradient sync"  # in messages
 
 
 class Transport:
@@ -51,6 +53,7 @@ class Communicator(ABC):
         after_collective: Called when an all-reduce or an all-gather has been issued.
         syncs: On a job's world, how many gradient syncs are open.
         begun: How many operations this rank has begun that all ranks take part in.
+        activity: Where it notes its waits. An epoch's groups share one.
     """
 
     groups_messages = True
@@ -62,10 +65,12 @@ class Communicator(ABC):
         self.after_collective: Callable[[], None] | None = None
         self.syncs = 0
         self.begun = 0
+        self.activity = Activity()
 
     def connect(self) -> None:
         """Wait for the other ranks. It is apart from construction so that `abort` can end it."""
-        _call(self._connect)
+        with self.activity.waiting("a new connection"):
+            _call(self._connect)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """Reduce `tensor` in place, to the same bits on every rank, and return it."""
@@ -91,7 +96,9 @@ class Communicator(ABC):
         counts = self._counts(whole, rows, whole=True)
         part = whole.new_empty((rows[self.rank], *whole.shape[1:]))
         self.begun += 1
-        _call(self._reduce_scatter, whole.detach().contiguous().view(-1), part.view(-1), counts)
+        flat = whole.detach().contiguous().view(-1)
+        with self.activity.waiting(COLLECTIVE):
+            _call(self._reduce_scatter, flat, part.view(-1), counts)
         return part
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -102,7 +109,8 @@ class Communicator(ABC):
             if not tensor.is_contiguous():
                 raise ValueError(f"the message for peer {peer} is not contiguous")
         if sends or receives:
-            _call(self._exchange, sends, receives)
+            with self.activity.waiting(EXCHANGE):
+                _call(self._exchange, sends, receives)
 
     def transport(self, hub: Communicator, rounds: Sequence[Round], memory: Tensor) -> Transport:
         """Carry a sync's messages on this group, and its all-reduces on `hub`."""
@@ -110,7 +118,8 @@ class Communicator(ABC):
 
     def _collective(self, operation: Callable[..., None], *arguments: Any) -> None:
         self.begun += 1
-        _call(operation, *arguments)
+        with self.activity.waiting(COLLECTIVE):
+            _call(operation, *arguments)
         if self.after_collective:
             self.after_collective()
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from ntp_ext.comm.activity import Activity
 from ntp_ext.comm.communicator import Communicator, Solo
 from ntp_ext.comm.gloo import GlooCommunicator
 from ntp_ext.comm.nccl import NcclCommunicator
-from ntp_ext.comm.watchdog import Watchdog
+from ntp_ext.comm.watchdog import Operation, Watchdog
 from ntp_ext.control import EpochStore, JobStore, StoreGroup
 from ntp_ext.errors import CommunicationError
 from ntp_ext.native import Nccl
@@ -38,6 +39,7 @@ class Epoch:
     def __init__(self, store: JobStore, number: int, timeout: float, tripwire: Tripwire) -> None:
         self.number = number
         self.store = EpochStore(store, number, timeout)
+        self.activity = Activity()
         self.aborted = False
         self.stuck: str | None = None
         self._tripwire = tripwire
@@ -60,6 +62,7 @@ class Epoch:
             self._tripwire.add(self.number, group.native)
         else:
             group = GlooCommunicator(self.store, name, rank, size)
+        group.activity = self.activity
         with self._changing_groups:
             self._groups.append(group)
         if self.aborted:
@@ -81,6 +84,10 @@ class Epoch:
     @property
     def groups(self) -> list[Communicator]:
         return list(self._groups)
+
+    def queued(self) -> list[Operation]:
+        """List the communications that a GPU has yet to finish."""
+        return self._watchdog.unfinished() if self._watchdog else []
 
     def wait(self, device: torch.device) -> None:
         """Wait for the current stream, and raise if any communicator has failed."""

@@ -5,13 +5,23 @@ from __future__ import annotations
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.distributed import is_initialized
 
-from ntp_ext.comm.communicator import Communicator, Messages, ReduceOp, Transport
+from ntp_ext.comm.activity import mark
+from ntp_ext.comm.communicator import (
+    COLLECTIVE,
+    EXCHANGE,
+    SYNC,
+    Communicator,
+    Messages,
+    ReduceOp,
+    Transport,
+)
 from ntp_ext.comm.watchdog import Watchdog
 from ntp_ext.control.epoch import EpochStore
 from ntp_ext.native import Nccl, NcclGroup
@@ -48,7 +58,7 @@ class NcclCommunicator(Communicator):
 
     def transport(self, hub: Communicator, rounds: Sequence[Round], memory: Tensor) -> Transport:
         groups = NcclGroups(self.native, hub.native if isinstance(hub, NcclCommunicator) else None)
-        return _WatchedTransport(Streams.on(self._device), groups, self._watchdog)
+        return _WatchedTransport(Streams.on(self._device), groups, self._watchdog, self._device)
 
     def check(self) -> None:
         self.native.check()
@@ -61,36 +71,42 @@ class NcclCommunicator(Communicator):
         self.native.connect()
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        self.native.all_reduce(tensor, op)
-        self._watch()
+        with self._watched(COLLECTIVE):
+            self.native.all_reduce(tensor, op)
 
     def _all_gather(self, part: Tensor, whole: Tensor, counts: list[int]) -> None:
-        self.native.all_gather(part, whole, counts)
-        self._watch()
+        with self._watched(COLLECTIVE):
+            self.native.all_gather(part, whole, counts)
 
     def _reduce_scatter(self, whole: Tensor, part: Tensor, counts: list[int]) -> None:
-        self.native.reduce_scatter(whole, part, counts)
-        self._watch()
+        with self._watched(COLLECTIVE):
+            self.native.reduce_scatter(whole, part, counts)
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
-        self.native.exchange(sends, receives)
-        self._watch()
+        with self._watched(EXCHANGE):
+            self.native.exchange(sends, receives)
 
-    def _watch(self) -> None:
+    @contextmanager
+    def _watched(self, name: str) -> Iterator[None]:
+        has_begun = mark(self._device)
+        yield
         if self._device.type == "cuda":
-            self._watchdog.watch(torch.cuda.current_stream(self._device).record_event().query)
+            self._watchdog.watch(mark(self._device), has_begun, name)
 
 
 class _WatchedTransport(Transport):
-    def __init__(self, streams: Streams, groups: NcclGroups, watchdog: Watchdog) -> None:
+    def __init__(
+        self, streams: Streams, groups: NcclGroups, watchdog: Watchdog, device: torch.device
+    ) -> None:
         super().__init__(streams, groups)
-        self._watchdog = watchdog
+        self._watchdog, self._device = watchdog, device
         self._watched = list(filter(None, [streams.exchange, streams.hub if groups.hub else None]))
 
     def submit(self, task: Callable[[], None]) -> None:
+        has_begun = mark(self._device)
         super().submit(task)
         for stream in self._watched:
-            self._watchdog.watch(stream.record_event().query)
+            self._watchdog.watch(stream.record_event().query, has_begun, SYNC)
 
 
 def _set_environment() -> None:

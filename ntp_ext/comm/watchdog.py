@@ -12,8 +12,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
+
+from ntp_ext.comm.activity import Mark
 
 POLL_SECONDS = 0.1
+
+
+class Operation(NamedTuple):
+    """Describes a queued communication. It has begun once the compute stream has got to it."""
+
+    name: str
+    due: float
+    has_begun: Mark
+    is_done: Mark
 
 
 class Watchdog:
@@ -32,19 +44,24 @@ class Watchdog:
         self._check = check
         self._abort = abort
         self._timeout = timeout
-        self._operations: deque[tuple[float, Callable[[], bool]]] = deque()
+        self._operations: deque[Operation] = deque()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._poll, name="ntp-watchdog", daemon=True)
         self._thread.start()
         # Left to their destructors, communicators would abort one by one, which can hang.
         atexit.register(abort)
 
-    def watch(self, is_done: Callable[[], bool]) -> None:
+    def watch(self, is_done: Mark, has_begun: Mark = lambda: True, name: str = "") -> None:
         """Start the timeout of an operation, and drop those that have finished."""
         # Asking a GPU can block behind a stuck kernel, so the thread asks only about overdue ones.
-        while self._operations and self._operations[0][1]():
+        while self._operations and self._operations[0].is_done():
             self._operations.popleft()
-        self._operations.append((time.monotonic() + self._timeout, is_done))
+        self._operations.append(
+            Operation(name, time.monotonic() + self._timeout, has_begun, is_done)
+        )
+
+    def unfinished(self) -> list[Operation]:
+        return [each for each in self._operations.copy() if not each.is_done()]
 
     def stop(self) -> None:
         atexit.unregister(self._abort)
@@ -59,7 +76,7 @@ class Watchdog:
             while not self._stopped.wait(POLL_SECONDS):
                 self._check()
                 now = time.monotonic()
-                if any(now > due and not is_done() for due, is_done in self._operations.copy()):
+                if any(now > each.due and not each.is_done() for each in self._operations.copy()):
                     raise TimeoutError(f"a collective took over {self._timeout:g} s")
         except (RuntimeError, TimeoutError) as failure:
             if not self._stopped.is_set():

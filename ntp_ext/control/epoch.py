@@ -59,6 +59,10 @@ class EpochStore:
             raise CommunicationError(self._cause or "another rank was interrupted")
         return entry[len(VALUE) :]
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._awaited)
+
     def interrupt(self, cause: str, store: JobStore) -> None:
         """End all waits, now and later. `store` is another connection, as a wait holds its own."""
         with self._lock:

@@ -12,6 +12,7 @@
 | `power/DOMAIN` | the power that a domain's GPUs claim | it is replaced |
 | `once/TOPIC` | what the first worker to ask decided | the end |
 | `epoch N/GROUP/M/` | a meeting of a `StoreGroup` | the group's next one |
+| `epoch N/stall S/` | the reports of a `Stall` | the next step |
 | `epoch N/` otherwise | its communicators' addresses, and its ranks' progress | a later epoch |
 | `save/STEP/` | how many of a checkpoint's writers are done | it, or a later one, is complete |
 

@@ -130,7 +130,7 @@ class Attempt:
             if experts.is_balanced:
                 self._look_ahead(pieces, loss_fn)
             job, scheduler = self._job, self._scheduler
-            Passes(job, len(pieces), forward, around, scheduler, balancing, self.untimed).run()
+            Passes(job, len(pieces), forward, around, scheduler, balancing, self._waiting).run()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -140,8 +140,11 @@ class Attempt:
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """Leave a block out of this replica's compute time, as when it waits for the others."""
-        with self.stopwatch.lap(None):
+        """Leave a block out of this replica's compute time, as when it waits for the others.
+
+        However long the block takes, it is not taken for a hang.
+        """
+        with self.stopwatch.lap(None), self._job.epoch.activity.excused(self._job.device):
             yield
 
     def record(self, /, **terms: Tensor | float) -> None:
@@ -169,6 +172,9 @@ class Attempt:
             raise TypeError(
                 "elastic.step takes the loss from attempt.record(loss=...), not a result"
             )
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self.stopwatch.lap(None)
 
     def _add(self, name: str, term: Tensor | float) -> None:
         if isinstance(term, Tensor) and term.numel() == 1:
@@ -199,7 +205,7 @@ class Attempt:
         experts.begin()
         self._is_looking_ahead = True
         with torch.no_grad():
-            Passes(self._job, len(ahead), forward, around, None, count, self.untimed).run()
+            Passes(self._job, len(ahead), forward, around, None, count, self._waiting).run()
         self._is_looking_ahead = False
         if len(ahead) == len(pieces):
             with self.untimed():
@@ -220,6 +226,7 @@ class Attempt:
     @contextmanager
     def _pass(self, first: int, syncs: bool) -> Iterator[None]:
         """Wrap a pass over the samples from `first` on."""
+        self._job.epoch.activity.moves += 1  # a replica of one rank has no collective to show it
         with (
             seeded_pass(self._job, self.work.seed, first) if self.work.seed else nullcontext(),
             nullcontext() if syncs else self.no_sync(),

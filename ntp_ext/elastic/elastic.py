@@ -79,6 +79,8 @@ class Elastic:
             that of its busiest rank's part of the model.
         power: Raise the power limits of a degraded replica's GPUs, within these bounds.
         check_every: Steps between checks that all copies of every weight are still the same.
+        hang_timeout: Exclude a worker that holds up a step for so many seconds, or for four steps'
+            time if that is longer. None leaves it to the job's `timeout`.
         reshard: Keyword arguments for the `ReshardScheduler`, such as `bucket_bytes`.
         assume_elementwise: Accept an optimizer that is not known to be element-wise.
         settings: Any settings of the loop that all ranks, and joining workers, must share.
@@ -101,6 +103,7 @@ class Elastic:
         speeds: Sequence[float] | None = None,
         power: PowerBoost | None = None,
         check_every: int | None = 100,
+        hang_timeout: float | None = 30.0,
         reshard: Mapping[str, Any] | None = None,
         assume_elementwise: bool = False,
         settings: Mapping[str, object] | None = None,
@@ -113,6 +116,7 @@ class Elastic:
             speeds=None if speeds is None else tuple(speeds),
             power=power,
             check_every=check_every,
+            hang_timeout=hang_timeout,
             reshard=reshard or {},
         )
         others = other_models(model, state or {}, job)

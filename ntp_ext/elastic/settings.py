@@ -21,6 +21,7 @@ class Settings:
     speeds: tuple[float, ...] | None
     power: PowerBoost | None
     check_every: int | None
+    hang_timeout: float | None
     reshard: Mapping[str, Any]
 
     def check(self, launched: Layout, has_checkpoints: bool) -> None:
@@ -28,6 +29,8 @@ class Settings:
             raise ValueError(f"max_grad_norm must be positive or None, not {self.max_grad_norm}")
         if self.check_every is not None and self.check_every < 1:
             raise ValueError(f"check_every must be positive or None, not {self.check_every}")
+        if self.hang_timeout is not None and not self.hang_timeout >= 1:
+            raise ValueError(f"hang_timeout must be at least 1 or None, not {self.hang_timeout}")
         if self.balance not in BALANCES:
             raise ValueError(f"balance must be one of {BALANCES}, not {self.balance!r}")
         if not isinstance(self.power, PowerBoost | None):

@@ -15,6 +15,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ntp_ext.comm import Job
+from ntp_ext.comm.hangs import HangDetector
 from ntp_ext.comm.tracing import traced
 from ntp_ext.comm.transfers import download, upload
 from ntp_ext.control.decision import Roster
@@ -85,12 +86,13 @@ class Transaction:
         options["verify"] = verify
         self._scheduler = ReshardScheduler(self._state.model, job, **options)
         self.pacer.plan(placement, workers)
+        HangDetector(job, placement.workers, self._settings.hang_timeout).start()
 
     def open(self, window: Window | None, count: Callable[[Batch], Any], asked: bool) -> Attempt:
         """Agree with all ranks on the step's work, unless any was `asked` to change the job."""
         assert self._scheduler
         shares = self.pacer.shares(window)
-        seed = self._agree(window.fingerprint if window else 0, shares, asked)
+        seed = self._agree(window, shares, asked)
         terms = sum(int(count(rows)) for rows in window.rows(0, sum(shares))) if window else 0
         self.phase, self._undo = Phase.OPEN, self._state.savepoint()
         self._state.model.zero_grad()
@@ -137,6 +139,7 @@ class Transaction:
             elif state.lr_scheduler:
                 state.lr_scheduler.step()
         state.commit(record)
+        self._job.epoch.activity.close(state.device)
         self.phase, self.result = Phase.IDLE, result
         return result
 
@@ -159,17 +162,20 @@ class Transaction:
         self._state.model.zero_grad()
         torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache
 
-    def _agree(self, fingerprint: int, shares: tuple[int, ...], asked: bool) -> int | None:
+    def _agree(self, window: Window | None, shares: tuple[int, ...], asked: bool) -> int | None:
         """Check that all ranks are about to do the same, and give them one seed for dropout."""
+        activity, fingerprint = self._job.epoch.activity, window.fingerprint if window else 0
         digests = [fingerprint, hash(self._rates()) >> 1, hash(shares) >> 1]
         # Each stage calls the loss, and must draw the same noise for a micro-batch.
         is_random = self._job.launched.has_stages or any(starmap(getattr, self._noises))
         seed = int(torch.randint(1, 2**60, (), device="cpu")) if is_random else 0
-        own = torch.tensor([self._job.member.is_stranded, asked, seed, *digests], device="cpu")
+        facts = self._job.member.is_stranded, asked, seed, int(activity.took * 1000)
+        own = torch.tensor([*facts, *digests], device="cpu")
         bounds = upload(torch.stack([own, -own]), self._job.device)
         bounds = download(self._job.world.all_reduce(bounds, "max"))
         self._job.wait()
-        (any_stranded, any_asked, seed, *highest), (_, _, _, *lowest) = bounds.tolist()
+        highest, lowest = bounds[:, len(facts) :].tolist()
+        any_stranded, any_asked, seed, milliseconds = bounds[0, : len(facts)].tolist()
         if any_stranded:
             raise Stranded
         if any_asked:
@@ -183,6 +189,7 @@ class Transaction:
                 )
         if highest[-1] != -lowest[-1]:  # hosts may round differently; a new epoch evens that out
             raise CommunicationError("ranks came to different shares of the batch")
+        activity.open(milliseconds / 1000, has_batch=window is not None)
         return seed or None
 
     def _record(

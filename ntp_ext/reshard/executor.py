@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ntp_ext.comm import Communicator, Job
+from ntp_ext.comm.communicator import SYNC
 from ntp_ext.comm.tracing import traced
 from ntp_ext.native import SquareSum
 from ntp_ext.native.buffers import stream_handle
@@ -69,14 +70,16 @@ class SyncExecutor:
         """Start the rounds before `end`, behind the work that is queued so far."""
         if end > self.released:
             caller = stream_handle(self._job.device)
-            self._transport.submit(partial(self._run, self.released, end, caller))
+            with self._epoch.activity.waiting(SYNC):
+                self._transport.submit(partial(self._run, self.released, end, caller))
             self.released = end
 
     def drain(self) -> Tensor:
         """Run the remaining rounds, and return this rank's term of the squared gradient norm."""
         self._world.begun += 1  # from here on, this rank waits for all the others
         self.release(self.rounds)
-        self._transport.join()
+        with self._epoch.activity.waiting(SYNC):
+            self._transport.join()
         self.released = 0
         return self._squares.take()
 

@@ -77,6 +77,7 @@ def record_of(settings):
         ("--inject-failure 3:7", "the workers are 0 to 6"),
         ("--on-failure ignore", "--on-failure"),
         ("--heartbeat-timeout 0", "--heartbeat-timeout"),
+        ("--hang-timeout 0.5", "--hang-timeout must be 0 or at least 1"),
         ("--keep 0", "--keep"),
         ("--timeout 1e-300", "--timeout"),
         ("--resume", "--resume needs"),

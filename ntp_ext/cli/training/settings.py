@@ -126,6 +126,9 @@ class FailuresSettings:
     heartbeat_timeout: float = setting(
         10.0, "Seconds after which a frozen worker or a silent host counts as dead.", least=1
     )
+    hang_timeout: float = setting(
+        30.0, "The least seconds after which a stuck worker counts as dead; 0 for never.", least=0
+    )
     on_failure: str = setting(
         "shrink",
         "For a replica that loses a worker. A restart is from the last checkpoint.",
@@ -259,6 +262,8 @@ class Settings(
             raise ValueError(f"the run has token rules {self.token_rules}: upgrade ntp_ext")
         if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
             raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
+        if 0 < self.hang_timeout < 1:
+            raise ValueError(f"--hang-timeout must be 0 or at least 1, not {self.hang_timeout}")
         PowerBoost(self.power_budget, self.boost_cap)
         if self.min_lr and (self.min_lr > self.lr or self.lr_schedule != "cosine"):
             raise ValueError("--min-lr is for --lr-schedule cosine, and must be at most --lr")

@@ -46,6 +46,7 @@ def make_trainer(
         balance=balance,
         power=settings.power,
         check_every=settings.check_every or None,
+        hang_timeout=settings.hang_timeout or None,
         reshard={"wire_dtype": DTYPES[settings.wire_dtype]},
     )
 

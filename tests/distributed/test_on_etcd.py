@@ -12,6 +12,7 @@ from etcd import Cluster
 from faults import Fault, assert_as_if_nothing_happened, drain, survive, train
 from oracle import batches
 from ranks import Ranks
+from test_hangs import hang
 
 from ntp_ext import Checkpoints
 from ntp_ext.comm import JobFailure
@@ -84,21 +85,25 @@ def test_a_job_whose_etcd_stays_away_saves_and_stops(ranks, tmp_path):
     assert_as_if_nothing_happened(outcomes, batches(steps=steps + 1))
 
 
+@slow
+def test_a_worker_that_hangs_is_excluded(etcd):
+    survive(Ranks(etcd=etcd.url), "2,1", "1,1", Fault(0, 3, "forward", hang), hang_timeout=2)
+
+
 def regroup(job):
     job.member.log.post(Event("regroup", job.worker, epoch=job.member.epoch.number))
 
 
 def count_keys(job, steps, folder):
     faults = [Fault(0, step, "between", regroup) for step in range(2, steps)]
-    outcome = train(job, batches(steps=steps), faults, checkpoints=Checkpoints(folder, every=1))
-    store = job.member.log.store.backend
-    keys = store.list_keys()
-    return len(outcome.changes), sum(not key.startswith("log/") for key in keys)
+    train(job, batches(steps=steps), faults, checkpoints=Checkpoints(folder, every=1))
+    keys = job.member.log.store.backend.list_keys()
+    return job.member.epoch.number, sum(not key.startswith("log/") for key in keys)
 
 
 @slow
 @pytest.mark.parametrize("in_etcd", [False, True])
-def test_the_store_does_not_grow_with_steps_checkpoints_or_epochs(etcd, tmp_path, in_etcd):
+def test_only_the_log_grows_with_steps_checkpoints_and_epochs(etcd, tmp_path, in_etcd):
     ranks = Ranks(etcd=etcd.url if in_etcd else None)
     (_, few), (epochs, many) = (ranks("2,1", count_keys, n, tmp_path / str(n))[0] for n in (4, 24))
-    assert epochs >= 10 and many < few + epochs
+    assert epochs >= 10 and 0 < many < few + epochs

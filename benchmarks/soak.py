@@ -1,10 +1,14 @@
 """Random kills, freezes, drains and joins against one running job, from a seed.
 
 python benchmarks/soak.py [FAULTS [SEED]] [--tp LAYOUT] [--interleave CHUNKS] [--settle SECONDS]
+                          [--etcd MEMBERS]
 
 It fails if the job stalls or ends, or if its weights differ from one process's. The target is that
 the workers that live through it all do not grow in threads, descriptors or memory. With stages,
 as at `--tp 2/2/2x3`, a fault may also take a whole group at once.
+
+With `--etcd` the store is a real etcd, and each group is a host. A fault may then also kill any
+host with its supervisors. No worker is spared, so growth is not measured.
 """
 
 import os
@@ -14,7 +18,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,6 +29,7 @@ from typing import Annotated, Any
 import psutil
 import torch
 from harness import Count, launch
+from soak_hosts import TIMEOUT, Hosts, OneHost, on_etcd
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ntp_ext
@@ -33,15 +38,14 @@ from ntp_ext.checkpoint.manifest import Checkpoint, checkpoints_in
 from ntp_ext.comm import Member
 from ntp_ext.control.membership import Event, MembershipLog
 from ntp_ext.control.status import Status, Worker
-from ntp_ext.launch.local import GRACE_SECONDS, Launch, fork_server
+from ntp_ext.launch.local import fork_server
 from ntp_ext.launch.start import start_job
-from ntp_ext.launch.supervisor import Supervisor
-from ntp_ext.launch.worker import WorkerSpec
 from ntp_ext.plan import Layout
 
-HEARTBEAT, TIMEOUT, STALL = 3, 30, 25  # seconds; a stall is shorter than a collective's timeout
+HEARTBEAT, STALL = 3, 25  # seconds; a stall is shorter than a collective's timeout
 TOLERANCE = 1e-3  # of a tensor's whole update
 MEMORY_SLACK = 1.05
+STOPPED = 128 + signal.SIGTERM
 
 
 def new_model(layers: int) -> Any:
@@ -78,15 +82,19 @@ def work(folder: Path, layout: Layout, interleave: int, layers: int, member: Mem
 
 
 class Saboteur:
-    def __init__(self, job: Launch, layout: Layout, pool: ThreadPoolExecutor, seed: int) -> None:
+    def __init__(
+        self, job: OneHost | Hosts, layout: Layout, pool: ThreadPoolExecutor, seed: int
+    ) -> None:
         self.done: Counter[str] = Counter()
         self.stalls: list[float] = []
         self.groups_lost, self.layouts = 0, set[str]()
+        self.harmed: set[int] = set()
+        self._hosts = job if isinstance(job, Hosts) else None
         # These are never struck, so that a leak would add up in them.
-        self.witnesses = [layout.replica_ranks(replica).start for replica in range(2)]
+        self.witnesses = [] if self._hosts else [layout.replica_ranks(r).start for r in range(2)]
         self._size = max(layout.degrees) * len(layout.degrees)  # joiners fill up small groups
         self._has_stages = layout.has_stages
-        self._launch, self._pool, self._random = job, pool, random.Random(seed)
+        self._launch, self._random = job, random.Random(seed)
         self._store = job.address.connect(TIMEOUT)
         self.log = MembershipLog(self._store)
         self.job: Future[int] = pool.submit(job.run)
@@ -110,10 +118,17 @@ class Saboteur:
             if not targets or self._random.random() * (self._size - 2) < missing + 1:
                 new.add(self._join())
             else:
-                victims = [targets[-1]]
-                if self._has_stages and self._random.random() < 0.5:  # as when a host fails
-                    victims = [each for each in targets if each.group == victims[0].group]
-                gone |= self._strike(victims)
+                victims, group = [targets[-1]], targets[-1].group
+                if self._hosts and group is not None and self._random.random() < 0.3:
+                    victims = [each for each in workers if each.group == group]
+                    self._hosts.lose(group, victims)
+                    self.done["kills of a host"] += 1
+                    self.harmed |= {each.worker for each in victims}
+                else:
+                    if self._has_stages and self._random.random() < 0.5:  # as when a host fails
+                        victims = [each for each in targets if each.group == group]
+                    self._strike(victims)
+                gone |= {each.worker for each in victims}
                 targets = [each for each in targets if each not in victims]
             time.sleep(self._random.uniform(0, 0.3))
         self.groups_lost += sum(group <= gone for group in groups.values())
@@ -161,21 +176,19 @@ class Saboteur:
         return {each.worker for each in self._workers()}
 
     def _join(self) -> int:
-        job, worker = self._launch, self.log.store.new_worker()
-        supervisor = Supervisor(job.address.connect(TIMEOUT), job.spawn, False, GRACE_SECONDS)
-        self._pool.submit(supervisor.run, [WorkerSpec(job.address, worker, 0)])
+        self._launch.join(worker := self.log.store.new_worker())
         self.done["joins"] += 1
         return worker
 
-    def _strike(self, victims: list[Worker]) -> set[int]:
+    def _strike(self, victims: list[Worker]) -> None:
         (kind,) = self._random.choices(["kills", "freezes", "drains"], [6, 3, 1])
         for each in victims:
             if kind == "drains":
                 self.log.post(Event("drain", each.worker))
             else:
                 os.kill(each.pid, signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
+                self.harmed.add(each.worker)
         self.done[kind] += len(victims)
-        return {each.worker for each in victims}
 
     def _await(self, condition: Callable[[], bool], patience: float = STALL) -> None:
         deadline = time.monotonic() + patience
@@ -216,28 +229,30 @@ def main(
     tp: Annotated[str, redundant] = "3,3,3",
     interleave: Count = 1,
     settle: Count = TIMEOUT + 2,
+    etcd: Count = 0,
 ) -> bool:
     layout = Layout.of(tp)
     layers = 2 * max(layout.stages) * interleave  # so that there is a choice of cuts
     with TemporaryDirectory() as name, fork_server(["__main__", LlamaForCausalLM.__module__]):
         folder = Path(name)
-        job = Launch(partial(work, folder, layout, interleave, layers), layout.world_size, TIMEOUT)
-        with ThreadPoolExecutor(64) as pool:
+        task, pool = partial(work, folder, layout, interleave, layers), ThreadPoolExecutor(64)
+        place = on_etcd(task, layout, etcd) if etcd else nullcontext(OneHost(task, layout, pool))
+        with pool, place as job:
             saboteur, usage = Saboteur(job, layout, pool, seed), []
             try:
                 for goal in faults // 5, faults:  # allocators settle in the first part
                     while saboteur.done.total() - saboteur.done["drains"] < goal:
                         saboteur.burst()
-                    usage.append(saboteur.usage(settle))
-                saboteur.log.post(Event("stop", status=128 + signal.SIGTERM))
-                saboteur.job.result(STALL)
+                    usage.append(saboteur.usage(0 if etcd else settle))
+                saboteur.log.post(Event("stop", status=STOPPED))
+                assert (status := saboteur.job.result(STALL)) == STOPPED, f"it ended with {status}"
             finally:
                 with suppress(RuntimeError):
                     saboteur.log.post(Event("failed", text="the soak is over", status=1))
         steps, error = update_error(folder, layers)
         went_back = (folder / "went back").exists()
 
-    stalls, deaths = saboteur.stalls, saboteur.log.deaths()
+    stalls, excluded = saboteur.stalls, saboteur.log.excluded
     print(", ".join(f"{number} {kind}" for kind, number in saboteur.done.most_common()))
     print(f"{saboteur.groups_lost} whole groups lost, {len(saboteur.layouts)} distinct layouts")
     print(f"from a burst to two steps on: median {median(stalls):.1f} s, most {max(stalls):.1f} s")
@@ -246,10 +261,14 @@ def main(
     for worker, before, after in zip(saboteur.witnesses, *usage, strict=True):
         print(f"worker {worker}: threads, descriptors and MB went from {before} to {after}")
         grew |= after[0] > before[0] or after[1] > before[1] or after[2] > MEMORY_SLACK * before[2]
-    print(f"no worker grows: {'missed' if grew else 'met'}")
+    if etcd:
+        print(f"{len(job.lost)} hosts lost, {'with' if 0 in job.lost else 'but not'} the first")
+    else:
+        print(f"no worker grows: {'missed' if grew else 'met'}")
     assert error <= TOLERANCE, "the weights differ"
     assert not went_back, "the job went back to a checkpoint"
-    assert len(deaths) <= saboteur.done["kills"] + saboteur.done["freezes"], "a healthy worker died"
+    healthy = [str(death) for worker, death in excluded.items() if worker not in saboteur.harmed]
+    assert not healthy, f"a healthy worker died: {healthy}"
     return not grew
 
 

@@ -45,8 +45,11 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "soak": "3 --settle 1",
     "steps": "2,2 3M --most-rounds 1",
 }
-STAGED_SOAK = "soak", "4 --tp 2/1,2/1 --interleave 2 --settle 1"
-TORCHFT = "recovery", "torchft --repeats 1 --tp 2,2 --heartbeat-ms 2000"
+MORE = {
+    "stages": ("soak", "4 --tp 2/1,2/1 --interleave 2 --settle 1"),
+    "torchft": ("recovery", "torchft --repeats 1 --tp 2,2 --heartbeat-ms 2000"),
+    "etcd": ("soak", "2 24 --tp 2,2 --etcd 1"),  # this seed begins with the first host's loss
+}
 # These change their process for good. The rest run in this one, and share its imports.
 OWN_PROCESS = {"bandwidth", "network", "one_rank"}
 
@@ -76,9 +79,7 @@ def test_every_program_has_a_smoke_test_and_takes_check(name, exit_of, capsys):
     assert "[--check]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "line"), [*TINY.items(), STAGED_SOAK, TORCHFT], ids=[*TINY, "stages", "torchft"]
-)
+@pytest.mark.parametrize(("name", "line"), [*TINY.items(), *MORE.values()], ids=[*TINY, *MORE])
 def test_a_benchmark_finds_itself_and_its_rival_right(
     name, line, tmp_path, preloaded, monkeypatch, exit_of, capfd
 ):
@@ -100,6 +101,7 @@ def test_a_benchmark_finds_itself_and_its_rival_right(
             status = exit_of(lambda: launch(program.main), *arguments)
         output = capfd.readouterr().out
         assert status in (0, MISSED), output
+    assert "--etcd" not in line or "with the first" in output, output
     # At this size a target may go either way, but the status must say what the output does.
     assert bool(status) == ("missed" in output.replace(MISSED, "")), output
 

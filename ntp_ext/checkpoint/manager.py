@@ -106,7 +106,6 @@ class CheckpointManager:
 
     def save(self) -> Path:
         """Write a checkpoint, and return it once it is complete."""
-        self._settle()
         self._start(warns=False)
         with self._job.control.all_or_none("save"):
             self.flush()
@@ -118,16 +117,24 @@ class CheckpointManager:
         """Write a checkpoint with no store. All ranks call this, and meet in collectives."""
         job, keep, note = self._job, self._checkpoints.keep, self._checkpoints.note
         self.flush()
+        objects, is_alone = self._state.objects, len(job.member.log.live) == job.layout.world_size
+        self._refuse_if_any(None if is_alone else "nothing is saved, as spares may have gone on")
+        is_behind = job.rank == 0 and objects and not objects.at_top
+        self._refuse_if_any("nothing is saved, as the loop was in mid-turn" if is_behind else None)
         saving = Saving(self._state, job, self._staging, self.folder, keep, False, note, True)
-        for action in saving.wait, saving.publish if job.rank == 0 else saving.wait:
-            action()
-            failures = job.world.all_reduce(
-                torch.tensor([saving.problem is not None]).long().to(job.device)
-            )
-            job.confirm(job.world)
-            if failures:
-                raise Refusal(saving.problem or "another rank cannot write its part")
+        saving.wait()
+        self._refuse_if_any(saving.problem)
+        if job.rank == 0:
+            saving.publish()
+        self._refuse_if_any(saving.problem)
         return saving.path
+
+    def _refuse_if_any(self, problem: str | None) -> None:
+        job = self._job
+        problems = job.world.all_reduce(torch.tensor([int(bool(problem))], device=job.device))
+        job.confirm(job.world)
+        if problems:
+            raise Refusal(problem or "nothing is saved, as another rank cannot do its part")
 
     def flush(self) -> None:
         if self._saving:
@@ -170,7 +177,7 @@ class CheckpointManager:
         self._job.control.barrier("checkpoint")
 
     def _start(self, warns: bool) -> None:
-        self.flush()  # the last save reads the staging buffer until it ends
+        self._settle()  # the last save reads the staging buffer until it ends
         self._saving = None
         job, path = self._job, self.folder / folder_name(self._state.steps)
         if not job.control.broadcast(job.rank == 0 and path.exists()):

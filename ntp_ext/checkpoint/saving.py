@@ -75,7 +75,8 @@ class Saving:
     No rank waits for another. If one dies first, the checkpoint never gets its name.
 
     Args:
-        is_stranded: The store is out of reach, so it is for the caller to `publish`.
+        is_stranded: The store is out of reach, so it is for the caller to `publish`. No older
+            checkpoint goes.
 
     Attributes:
         problem: Once `wait` returns, why the checkpoint failed, if this rank knows.
@@ -97,7 +98,7 @@ class Saving:
         self.step = state.steps
         self.path = folder / folder_name(state.steps)
         self._is_sound: Future[bool] = Future()
-        if state.non_finite_steps:
+        if state.non_finite_steps or is_stranded:
             self.judge(is_sound=False)
         self._keep = keep
         self._size = job.layout.world_size
@@ -209,7 +210,7 @@ class Saving:
             return False
         log = MembershipLog(self._store)
         log.refresh()
-        return self._worker not in log.live
+        return self._worker in log.excluded
 
     def _retire_older(self, is_sound: Future[bool]) -> None:
         if is_sound.result():

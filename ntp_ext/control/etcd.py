@@ -29,7 +29,7 @@ from functools import partial
 from secrets import token_hex
 from typing import Any
 
-from torch.distributed import DistStoreError
+from torch.distributed import DistNetworkError, DistStoreError
 
 Message = dict[str, Any]
 
@@ -40,6 +40,13 @@ VALUE_END, KEY_END = b"\0,", b"\1"
 PACK_ABOVE = 1024  # bytes
 BATCH = 128  # etcd's default --max-txn-ops
 LOOK_SECONDS = 3.0  # a watch on a member that is cut off is silent, so none is trusted for longer
+
+
+class LeaseGone(DistNetworkError):
+    """The lease was revoked, or has run out."""
+
+    def __init__(self, message: str = "the job's keys are gone") -> None:
+        super().__init__(message)
 
 
 def parse_url(text: str) -> list[str]:
@@ -221,15 +228,11 @@ class EtcdStore:
         return int(self._call("lease/grant", {"TTL": math.ceil(seconds)})["ID"])
 
     def keep_alive(self) -> None:
-        from ntp_ext.control.gateway import LeaseGone
-
         if int(self._call("lease/keepalive", {"ID": str(self.lease)}).get("TTL", 0)) <= 0:
             raise LeaseGone
 
     def revoke(self) -> None:
         """End the lease, and with it all its keys, if it has not ended yet."""
-        from ntp_ext.control.gateway import LeaseGone
-
         with suppress(LeaseGone):
             self._call("lease/revoke", {"ID": str(self.lease)})
 

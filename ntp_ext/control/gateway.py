@@ -12,26 +12,18 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPException
-from typing import Any
 
 from torch.distributed import DistNetworkError
 from urllib3 import HTTPResponse
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError
 
-Message = dict[str, Any]
+from ntp_ext.control.etcd import LeaseGone, Message
 
 PAUSE_SECONDS = 0.1
 TRANSPORT_ERRORS = OSError, HTTPException, HTTPError
 PASSING_CODES = 1, 2, 4, 13, 14  # gRPC's: cancelled, unknown, too late, internal, unavailable
 STALE_TOKEN = "invalid auth token", "revision of auth store is old", "user name is empty"
-
-
-class LeaseGone(DistNetworkError):
-    """The lease was revoked, or has run out."""
-
-    def __init__(self, message: str = "the job's keys are gone") -> None:
-        super().__init__(message)
 
 
 class Rejection(Exception):

@@ -19,6 +19,7 @@ from ntp_ext.control.store import FOREVER, POLL_SECONDS, JobStore
 
 HEARTBEAT_TIMEOUT = 10.0
 LEAST_TIMEOUT = 1
+LEAST_ETCD_TIMEOUT = 3  # a beat takes 2 s to give up on a member that has frozen
 BEATS_PER_TIMEOUT = 10
 SUSPICIOUS_BEATS = 3
 RENEWAL_SECONDS = 600  # of the lease of the job's keys
@@ -32,7 +33,8 @@ def check_heartbeat_timeout(seconds: float) -> None:
 
 def set_heartbeat_timeout(store: JobStore, seconds: float) -> None:
     """Tell the supervisors the timeout, which only the workers get as an argument."""
-    store.publish("heartbeat timeout", min(seconds, FOREVER))
+    least = LEAST_ETCD_TIMEOUT if store.is_etcd else LEAST_TIMEOUT
+    store.publish("heartbeat timeout", min(max(seconds, least), FOREVER))
 
 
 def patience_for(heartbeat_timeout: float) -> float:

@@ -112,7 +112,9 @@ class JobStore:
         if self.backend.add(f"{save}/count", 1) < writers:
             return None
         problem = self._text(f"{save}/problem")
-        self._forget("save/", lambda saved: saved <= step)
+        for key in "count", "problem":  # another attempt at this step may be under way
+            self.backend.delete_key(f"{save}/{key}")
+        self._forget("save/", lambda saved: saved < step)
         return problem
 
     def launched(self) -> int:

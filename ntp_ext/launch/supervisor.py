@@ -20,6 +20,7 @@ from typing import Protocol
 from ntp_ext.comm import JobFailure, Refusal
 from ntp_ext.comm.member import RESPAWN
 from ntp_ext.control import JobStore, Status, StoreError
+from ntp_ext.control.etcd import LeaseGone
 from ntp_ext.control.heartbeats import BEATS_PER_TIMEOUT, Heartbeats
 from ntp_ext.control.membership import FAILED, REFUSED, Event, MembershipLog
 from ntp_ext.launch.power import restore_power
@@ -148,9 +149,13 @@ class Supervisor:
                 self._answer_signal()
             since_beat += elapsed
             if since_beat >= self.heartbeats.timeout / BEATS_PER_TIMEOUT:
-                # While an etcd is away, workers can still save, or else find that they are out.
-                with suppress(*[StoreError] * (self.log.store.is_etcd and bool(self._children))):
+                try:
                     self._beat()
+                except StoreError as error:
+                    # While an etcd is away, workers can still save, or else find that they are out.
+                    is_away = self.log.store.is_etcd and not isinstance(error, LeaseGone)
+                    if not (is_away and self._children):
+                        raise
                 since_beat = 0.0
             if self.log.outcome and self.log.outcome.kind == "failed":
                 since_failure += elapsed

@@ -26,12 +26,10 @@ class MetricsLog:
         self._stall = 0.0  # of the changes since the last step, whose own time includes it
         self._position = 0  # the step that the job is at, by this log
         self._failing = False
-        self._worker: int | None = None
         self._end = 0  # of the file, after this writer's last line
 
     def layout(self, change: Change) -> None:
         self._position, layout = change.step, change.layout
-        self._worker = self._worker if self._end else change.writer
         self.lost += change.seconds
         self._stall += change.seconds
         groups = [layout.ranks(group) for group in range(len(layout.degrees))]
@@ -77,22 +75,21 @@ class MetricsLog:
         )
         if result.metrics:
             line["metrics"] = {name: _finite(value) for name, value in result.metrics.items()}
-        self._write(line)
         self._position, self.highest = result.step, max(self.highest, result.step)
-        return True
+        return self._write(line)
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self._write(EvalLine(event="eval", time=time.time(), step=step, loss=_finite(loss)))
+    def evaluation(self, step: int, loss: float) -> bool:
+        return self._write(EvalLine(event="eval", time=time.time(), step=step, loss=_finite(loss)))
 
-    def _write(self, line: Line) -> None:
-        """Append a line. A full disk costs lines of the log, and not the run."""
+    def _write(self, line: Line) -> bool:
+        """Append a line, unless deposed. A full disk costs lines of the log, and not the run."""
         text = json.dumps(line, allow_nan=False) + "\n"
         try:
             if self._failing:
                 _read_end(self._path)
             with self._path.open("a+b") as file:
                 if self._is_deposed(file):
-                    return
+                    return False
                 file.write(text.encode())
                 file.flush()
                 self._end = file.tell()
@@ -101,15 +98,16 @@ class MetricsLog:
             if not self._failing:
                 logging.getLogger("ntp_ext").warning("cannot write to %s: %s", self._path, error)
             self._failing = True
+        return True
 
     def _is_deposed(self, file: BinaryIO) -> bool:
-        """Tell whether the job has gone on without this writer, as while its host was frozen."""
+        """Tell whether another writer has taken over, as while this one's host was frozen."""
         if not self._end:
             return False
         file.seek(self._end)
         for line in file:
             with suppress(ValueError, LookupError, TypeError):
-                if not any(self._worker in group for group in json.loads(line)["workers"]):
+                if json.loads(line)["event"] == "layout":
                     return True
         return False
 

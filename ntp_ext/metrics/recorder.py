@@ -56,10 +56,8 @@ class Recorder:
             self._charts.step(result, seconds, self._log.lost)
 
     def evaluation(self, step: int, loss: float) -> None:
-        if self._log:
-            self._log.evaluation(step, loss)
-            if self._charts:
-                self._charts.evaluation(step, loss)
+        if self._log and self._log.evaluation(step, loss) and self._charts:
+            self._charts.evaluation(step, loss)
 
     def close(self) -> None:
         self._log = None

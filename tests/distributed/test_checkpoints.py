@@ -10,7 +10,16 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from faults import Fault, assert_as_if_nothing_happened, await_the_checkpoint, kill, survive, train
+from command import wait_until
+from faults import (
+    Fault,
+    assert_as_if_nothing_happened,
+    await_the_checkpoint,
+    drain,
+    kill,
+    survive,
+    train,
+)
 from host_syncs import watching
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +36,7 @@ from ntp_ext.checkpoint.export import export_model
 from ntp_ext.checkpoint.manager import CheckpointManager
 from ntp_ext.checkpoint.manifest import Checkpoint
 from ntp_ext.comm import Refusal
+from ntp_ext.control import JobStore
 from ntp_ext.errors import RolledBack
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import decode, encode
@@ -405,3 +415,20 @@ def test_metadata_passes_between_fused_and_unfused_optimizers(fused, device):
     assert (step.item(), step.device.type) == (2, device.type if fused else "cpu")
     assert ours.optimizer.param_groups[0]["fused"] == fused
     torch.testing.assert_close(ours.model.weight, theirs.model.weight)
+
+
+def write_last_having_left(job, folder):
+    hand_in = JobStore.hand_in
+
+    def late(store, *arguments):
+        wait_until(lambda: job.worker not in job.member._news.live, 60, "it did not leave")
+        return hand_in(store, *arguments)
+
+    with patch.object(JobStore, "hand_in", late if job.worker == 1 else hand_in):
+        leave = Fault(1, 3, "between", drain)
+        train(job, DATA[:3], [leave], checkpoints=Checkpoints(folder, every=2))
+
+
+def test_a_drained_worker_can_be_the_one_that_completes_a_checkpoint(ranks, tmp_path):
+    ranks("2", write_last_having_left, tmp_path)
+    assert "step-00000002" in names(tmp_path)

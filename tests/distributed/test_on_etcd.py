@@ -3,20 +3,24 @@
 import os
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 from etcd import Cluster
-from faults import Fault, assert_as_if_nothing_happened, drain, survive, train
+from faults import Fault, assert_as_if_nothing_happened, drain, survive, train, warm_up
 from oracle import batches
 from ranks import Ranks
 from test_hangs import hang
 
-from ntp_ext import Checkpoints
-from ntp_ext.comm import JobFailure
+from ntp_ext import Checkpoints, Elastic
+from ntp_ext.comm import JobFailure, Member
+from ntp_ext.control import Address
 from ntp_ext.control.membership import Event
+from ntp_ext.launch.start import start_job
 
 slow = pytest.mark.slow
 
@@ -90,12 +94,38 @@ def test_a_worker_that_hangs_is_excluded(etcd):
     survive(Ranks(etcd=etcd.url), "2,1", "1,1", Fault(0, 3, "forward", hang), hang_timeout=2)
 
 
+def test_a_schedule_that_is_a_step_behind_is_not_saved(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"checkpoints": Checkpoints(tmp_path), "state": {"schedule": warm_up(optimizer)}}
+    with Cluster() as etcd, pytest.raises(JobFailure, match="the loop was in mid-turn"):
+        store = Address.in_etcd(etcd.url, "127.0.0.1", 0, 1).connect(20)
+        with start_job(Member(store, 0, 0, 20), None, "cpu") as job:
+            elastic = Elastic(model, optimizer, job, **options)
+            for _ in elastic.loop(2):
+                elastic.step(lambda _: model(torch.ones(2)).sum().backward())
+                etcd.kill(0)
+                job.member.set_patience(1)
+                job.retry(lambda: None)
+    assert not list(tmp_path.iterdir())
+
+
+def outlive_the_keys(job):
+    job.member.store.backend.revoke()
+    time.sleep(3600)
+
+
+def test_no_worker_outlives_the_jobs_keys(etcd):
+    with pytest.raises(JobFailure, match="keys are gone"), patch("ranks._assert_all_fired"):
+        Ranks(etcd=etcd.url)("1", outlive_the_keys, heartbeat=3)
+
+
 def regroup(job):
     job.member.log.post(Event("regroup", job.worker, epoch=job.member.epoch.number))
 
 
 def count_keys(job, steps, folder):
-    faults = [Fault(0, step, "between", regroup) for step in range(2, steps)]
+    faults = [Fault(0, step, "between", regroup) for step in range(2, steps // 2 + 1)]
     train(job, batches(steps=steps), faults, checkpoints=Checkpoints(folder, every=1))
     keys = job.member.log.store.backend.list_keys()
     return job.member.epoch.number, sum(not key.startswith("log/") for key in keys)
@@ -105,5 +135,5 @@ def count_keys(job, steps, folder):
 @pytest.mark.parametrize("in_etcd", [False, True])
 def test_only_the_log_grows_with_steps_checkpoints_and_epochs(etcd, tmp_path, in_etcd):
     ranks = Ranks(etcd=etcd.url if in_etcd else None)
-    (_, few), (epochs, many) = (ranks("2,1", count_keys, n, tmp_path / str(n))[0] for n in (4, 24))
+    (_, few), (epochs, many) = (ranks("2,1", count_keys, n, tmp_path / str(n))[0] for n in (4, 44))
     assert epochs >= 10 and 0 < many < few + epochs

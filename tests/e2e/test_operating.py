@@ -192,3 +192,13 @@ def test_a_log_with_a_damaged_end_goes_on_and_is_named(tmp_path, caplog, damage)
         path.write_bytes(path.read_bytes() + damage * (not at))
     assert [(e["step"], e["lost"]) for e in events(tmp_path, "step")] == [(1, 2.0), (2, 4.0)]
     assert str(path) in caplog.text
+
+
+@pytest.mark.parametrize("successor", [0, 1], ids=["resumed", "shrunken"])
+def test_a_writer_that_wakes_after_another_took_over_writes_nothing(tmp_path, successor):
+    old = MetricsLog(path := tmp_path / "metrics.jsonl")
+    old.layout(Change(Layout.of("1,1"), (0, 1), (1, 2), 0))
+    MetricsLog(path).layout(Change(Layout.of("1"), (successor,), (3,), 0))
+    before, result = path.read_bytes(), StepResult(1, 1.0, 1.0, 1, (1,))
+    assert (old.step(result, 0.1), old.evaluation(1, 1.0)) == (False, False)
+    assert path.read_bytes() == before

@@ -31,6 +31,7 @@ class EpochStore:
         self.epoch = epoch
         self.timeout = timeout
         self.backend = self._part_of(store)
+        self._is_etcd = store.is_etcd
         self._awaited: list[str] = []
         self._cause: str | None = None
         self._lock = threading.Lock()
@@ -46,13 +47,15 @@ class EpochStore:
         try:
             if self._cause is not None:
                 decide_once(self.backend, key, INTERRUPTED)
-            self.backend.wait([key], timedelta(seconds=seconds))
+            # torch's `get` sends a wait of its own, which will do if it lasts as long.
+            if self._is_etcd or self.backend.timeout != timedelta(seconds=seconds):
+                self.backend.wait([key], timedelta(seconds=seconds))
+            entry: bytes = self.backend.get(key)
         except dist.DistStoreError:
-            decide_once(self.backend, key, LATE)
+            entry = decide_once(self.backend, key, LATE)
         finally:
             with self._lock:
                 self._awaited.remove(key)
-        entry: bytes = self.backend.get(key)
         if entry == LATE:
             raise Overdue(f"timed out after {seconds:g} s")
         if entry == INTERRUPTED:

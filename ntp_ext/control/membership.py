@@ -77,9 +77,10 @@ class MembershipLog:
 
     def wait(self) -> None:
         """Block until the log has grown. The store wakes its readers, so waiting is free."""
-        while not self._backend.check([self._next_key]):
+        while True:
             with suppress(DistStoreError):
                 self._backend.wait([self._next_key], timedelta(seconds=FOREVER))
+                break
         self._apply(self._backend.get(self._next_key))
 
     def post(self, event: Event) -> bool:

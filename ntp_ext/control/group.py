@@ -14,6 +14,9 @@ from ntp_ext.control.epoch import EpochStore, Overdue
 from ntp_ext.control.store import decide_once
 from ntp_ext.errors import Refusal
 
+# A meeting's keys. They are short, as every rank sends them several times.
+COUNT, DIGEST, RESULT, VALUES = "c", "d", "r", "v"
+
 
 class Absence(Overdue):
     """The `absent` ranks did not come to a gather in time."""
@@ -62,17 +65,19 @@ class StoreGroup:
         meeting, backend = next(self._meetings), self.store.backend
 
         def present() -> dict[int, Any]:
-            return dict(map(json.loads, backend.get(f"{meeting}/values").splitlines()))
+            return dict(map(json.loads, backend.get(f"{meeting}/{VALUES}").splitlines()))
 
-        def values() -> list[Any]:
-            return [value for _, value in sorted(present().items())]
+        def fetch() -> list[Any]:
+            return _unpack(backend.get(f"{meeting}/packed"))
 
         self._attend(purpose)
-        backend.append(f"{meeting}/values", _to_json([self.rank, value]) + b"\n")
-        if self._is_last(meeting, "values"):
-            self.store.pin(f"{meeting}/verdict", _pack(summarize(values())))
+        backend.append(f"{meeting}/{VALUES}", _to_json([self.rank, value]) + b"\n")
+        if self._is_last(meeting, VALUES, "packed"):
+            values = [value for _, value in sorted(present().items())]
+            backend.set(f"{meeting}/packed", _pack(values))  # a fraction of their size
+            self.store.pin(f"{meeting}/{RESULT}", _pack(summarize(values)))
         try:
-            return _unpack(self.store.read(f"{meeting}/verdict", timeout)), values
+            return _unpack(self.store.read(f"{meeting}/{RESULT}", timeout)), fetch
         except Overdue as error:
             raise Absence(
                 purpose, sorted(set(range(self.size)) - present().keys()), error
@@ -84,7 +89,7 @@ class StoreGroup:
 
     def offer(self, value: object, root: int) -> Callable[[], Any]:
         """Give a way to fetch the value of `root`, for those ranks that need it."""
-        self._spent.append(key := f"{next(self._meetings)}/value")
+        self._spent.append(key := f"{next(self._meetings)}/{RESULT}")
         if self.rank == root:
             self.store.pin(key, _pack(value))
         return lambda: _unpack(self.store.read(key))
@@ -114,8 +119,8 @@ class StoreGroup:
 
     def _is_last(self, meeting: str, *keys: str) -> bool:
         """Arrive at a meeting. The last to do so deletes the earlier ones, which all have left."""
-        spent, self._spent = self._spent, [f"{meeting}/{k}" for k in ("arrived", "verdict", *keys)]
-        if self.store.backend.add(f"{meeting}/arrived", 1) < self.size:
+        spent, self._spent = self._spent, [f"{meeting}/{k}" for k in (COUNT, RESULT, *keys)]
+        if self.store.backend.add(f"{meeting}/{COUNT}", 1) < self.size:
             return False
         for key in spent:
             self.store.backend.delete_key(key)
@@ -131,10 +136,10 @@ class StoreGroup:
             difference = self._compare(meeting, mine | {k: repr(v) for k, v in settings.items()})
             if problem := problem or difference:
                 decide_once(backend, key, problem.encode(errors="backslashreplace"))
-            if self._is_last(meeting, "settings", "digest"):
+            if self._is_last(meeting, "settings", DIGEST):
                 verdict = backend.get(key) if backend.check([key]) else b""
-                self.store.pin(f"{meeting}/verdict", verdict)
-            verdict = self.store.read(f"{meeting}/verdict")
+                self.store.pin(f"{meeting}/{RESULT}", verdict)
+            verdict = self.store.read(f"{meeting}/{RESULT}")
         except Overdue as error:
             raise Overdue(f"not all {self.size} ranks reached {purpose}: {error}") from None
         if verdict:
@@ -146,8 +151,8 @@ class StoreGroup:
         digest = hashlib.sha256(json.dumps(mine, sort_keys=True).encode()).digest()[:16]
         if self.rank == 0:
             self.store.backend.set(f"{meeting}/settings", json.dumps(mine))
-            self.store.pin(f"{meeting}/digest", digest)
-        if self.store.read(f"{meeting}/digest") == digest:
+            self.store.pin(f"{meeting}/{DIGEST}", digest)
+        if self.store.read(f"{meeting}/{DIGEST}") == digest:
             return ""
         first = json.loads(self.store.backend.get(f"{meeting}/settings"))
         name = next(name for name in first | mine if first.get(name) != mine.get(name))

@@ -30,6 +30,7 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "balance": "--steps 2 --sample-ms 1",
     "bandwidth": "--mib 1 --rounds 1",
     "boost": "1",
+    "control": "--few 16 --many 24 --deaths 1",
     "curves": "curves.png 4 2 8 --model model --tp 2,2",
     "experts": "2 --tokens 16 --hidden 8 --length 8 --rounds 1",
     "host": "2,1 --layers 2",
@@ -50,8 +51,9 @@ MORE = {
     "torchft": ("recovery", "torchft --repeats 1 --tp 2,2 --heartbeat-ms 2000"),
     "etcd": ("soak", "2 24 --tp 2,2 --etcd 1"),  # this seed begins with the first host's loss
 }
+ISOLATED = {"control", "network"}  # in network namespaces of their own
 # These change their process for good. The rest run in this one, and share its imports.
-OWN_PROCESS = {"bandwidth", "network", "one_rank"}
+OWN_PROCESS = {"bandwidth", "one_rank", *ISOLATED}
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +85,7 @@ def test_every_program_has_a_smoke_test_and_takes_check(name, exit_of, capsys):
 def test_a_benchmark_finds_itself_and_its_rival_right(
     name, line, tmp_path, preloaded, monkeypatch, exit_of, capfd
 ):
-    if name == "network" and subprocess.run("unshare -Urn tc qdisc", shell=True).returncode:
+    if name in ISOLATED and subprocess.run("unshare -Urn tc qdisc", shell=True).returncode:
         pytest.skip("needs iproute2, and the right to make namespaces")
     if "torchft" in line and not find_spec("torchft"):
         pytest.skip("needs torchft")

@@ -165,7 +165,7 @@ def test_what_cannot_be_right_is_refused():
     with pytest.raises(ValueError, match="gives all tokens"):
         ntp_ext.configure_blocks([ntp_ext.VocabParallelEmbedding(3, 3, job)], job, **LEAN)
     model = ntp_ext.parallelize(tiny_model("gpt2"), job, **LEAN)
-    with pytest.raises(ValueError, match="part of its hidden states"):
+    with pytest.raises(ValueError, match="part of the hidden states"):
         model(torch.ones(1, 3, dtype=torch.long), output_hidden_states=True)
     with pytest.raises(ValueError, match="17 tokens long, and the model has 16 positions"):
         ntp_ext.Trainer(model, torch.optim.SGD(model.parameters()), job).step(batches(length=17)[0])

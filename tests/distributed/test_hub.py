@@ -124,7 +124,7 @@ def load_and_meet(job, url, caches, is_command):
     connect(url, caches / str(job.rank))
     job.control.barrier("start")
     job.member.epoch.store.timeout, patience = 1, job.member.timeout
-    read_source(settings_of(), job.member) if is_command else loaded_version(job)
+    read_source(settings_of(), member=job.member) if is_command else loaded_version(job)
     job.control.barrier("the next meeting")
     job.member.epoch.store.timeout = patience
     return job.rank

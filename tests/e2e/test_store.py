@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack, contextmanager
 
 import network
-import psutil
 import pytest
 from answers import call
 from command import NTP_EXT, agent, events, free_port, run, start, wait_until
@@ -82,8 +81,8 @@ def test_the_writer_of_the_log_is_cut_off_and_comes_back_to_no_effect(flags, tmp
         hosts[0].unplug()
         await_layouts(out, 2, agents[1])
         hosts[0].plug_in()
-        pid = events(out, "layout")[0]["pids"][0][0]
-        wait_until(lambda: not psutil.pid_exists(pid), 60, "the excluded worker lives on")
+        family, pid = agents[0].family, events(out, "layout")[0]["pids"][0][0]
+        wait_until(lambda: pid not in [each.pid for each in family()], 60, "the worker lives on")
         await_steps(out, agents[1])
         stop_and_compare(out, hosts[1], agents[1:], [1, 1, 1], [1, 1])
 

@@ -51,7 +51,9 @@ class Source:
             self.tokenizer.save_pretrained(target)
 
 
-def read_source(settings: Settings, layout: Layout | None, member: Member | None = None) -> Source:
+def read_source(
+    settings: Settings, layout: Layout | None = None, member: Member | None = None
+) -> Source:
     """Read all but the weights, and download those if the run needs them.
 
     Args:

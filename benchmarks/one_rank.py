@@ -63,7 +63,7 @@ class LocalCopies(Solo):
 
 
 def measure(job: ntp_ext.Job, shape: dict[str, int], length: int, rounds: int) -> Row:
-    job._place(job.control, LAYOUT, 0)
+    job._place(job.control, LAYOUT, 0, ())
     world = LocalCopies(job.device)
     job.connect, job.world, job.tp = lambda ranks: Solo(), world, Solo()
     with torch.device("meta"):

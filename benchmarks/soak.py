@@ -98,7 +98,8 @@ class Saboteur:
         self._store = job.address.connect(TIMEOUT)
         self.log = MembershipLog(self._store)
         self.job: Future[int] = pool.submit(job.run)
-        self._await(lambda: Status.read(self._store) is not None, patience=120)
+        # A death ends the job until all ranks have their Trainer, which only a step shows.
+        self._await(lambda: bool(self._store.read("steps")), patience=120)
 
     def burst(self) -> None:
         """Inject up to three faults, so close that the later ones fall into a recovery."""

@@ -103,7 +103,7 @@ class Transaction:
     def announce_stranding(self) -> None:
         """Meet the ranks that are opening the next step, as the store has failed this one."""
         with suppress(Stranded):
-            self._agree(0, (), asked=False)
+            self._agree(None, (), asked=False)
 
     def commit(self, attempt: Attempt) -> tuple[Record, Sums]:
         """Complete the sync, and sum all ranks' norms, metrics and times."""

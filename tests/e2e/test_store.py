@@ -101,6 +101,7 @@ def test_an_operator_finds_a_guarded_job_and_no_secret_or_key_stays(flags, tmp_p
             status = json.loads(call("status", "--store", etcd.url, "--json")[1])
             assert began < status["death_times"][0] < time.time()
             assert 0 <= status["step_age"] < 60 and not status["at_risk"]
+            await_steps(out, job)  # the store can have a step before the log does
             assert status["loss"] in [step["loss"] for step in events(out, "step")]
             assert re.fullmatch(r".*/step-\d+", status["checkpoint"])
             assert call("drain", out, 2)[0] == 0

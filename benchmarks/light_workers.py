@@ -151,7 +151,9 @@ class Worker(Member):
             layouts = str(decision.placement.layout), str(self._launched)
             rest = decision.workers(has_stages=False), decision.dropped, self.log.deaths(epoch - 1)
             self.store.publish("steps", STEPS)
-            self.store.publish("status", Status(epoch, epoch, *layouts, *rest))
+            self.store.publish(
+                "status", Status(epoch, epoch, *layouts, *rest, decision.placement.copies)
+            )
             self.store.forget_epochs(epoch)
 
     @property

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ntp_ext.plan import Axis, Heads, Policy
     from ntp_ext.power import PowerBoost, PowerController
     from ntp_ext.reshard import ReshardScheduler
+    from ntp_ext.state import ChainedOptimizer
     from ntp_ext.train import Trainer
 
 __version__ = "0.1.0"
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attempt",
     "Axis",
+    "ChainedOptimizer",
     "Change",
     "Checkpoints",
     "ColumnParallelLinear",

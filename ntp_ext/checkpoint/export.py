@@ -38,6 +38,8 @@ def export_model(
         checkpoint.read(key, [range(tensor.numel())], tensor.view(-1))
         return plain(key, tensor)
 
+    if any("stripes" in facts for facts in weights.values()):
+        dtype = dtype or torch.float32  # these are masters, and the config may say bf16
     blanks = {key: plain(key, blank(key, "meta")) for key in weights} | buffers
     target = ModelFolder(folder, blanks, checkpoint.content["model_files"], max_shard_size, dtype)
     with target.tidy():

@@ -20,7 +20,7 @@ from ntp_ext.checkpoint.manifest import (
     checkpoints_in,
     folder_name,
 )
-from ntp_ext.checkpoint.saving import Saving, Staging
+from ntp_ext.checkpoint.saving import Saving, Staging, token
 from ntp_ext.comm import Job, Refusal
 from ntp_ext.models.export import describe
 from ntp_ext.plan.migration import Holding
@@ -201,8 +201,8 @@ class CheckpointManager:
         for entry in (entry for entry in state.tensors.entries() if entry.owner not in keep):
             if checkpoint.tensors[entry.key]["transposed"] != entry.spec.transposed:
                 raise ValueError(f"{checkpoint.path} has {entry.name} from another kind of layer")
-            wanted = entry.spec.intervals(*job.slot)
-            checkpoint.read(entry.key, wanted, state.tensors.recut(entry, job.slot))
+            into = state.tensors.recut(entry, job.slot)
+            checkpoint.read_shard(entry.key, entry.spec, job.slot, into)
         # At another layout, ranks that had one random state within a group still do.
         group = content["random"][job.group % len(content["random"])]
         state.random = {
@@ -236,6 +236,6 @@ def config_of(files: Mapping[str, str]) -> dict[str, Any]:
 def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
     """Rename damaged checkpoints. Their names are needed again, but they are not ours to delete."""
     for path, problem in damaged.items():
-        aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:8]}"))
+        aside = path.rename(path.with_name(f"damaged-{path.name}-{token()}"))
         message = "%s. It is now %s, and the job takes %s"
         logging.getLogger("ntp_ext").warning(message, problem, aside.name, sound.name)

@@ -10,14 +10,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ntp_ext.plan import TensorSpec
+from ntp_ext.plan import Slot, TensorSpec
 from ntp_ext.plan.intervals import Offer, cover
+from ntp_ext.plan.stripes import Stripes
 from ntp_ext.state.codec import bytes_of
+from ntp_ext.state.selection import Selection
 
-FORMAT = 1
+FORMAT = 2  # adds tensors with stripes. A checkpoint that has none is still of format 1
 MANIFEST = "manifest.json"
 
 
@@ -59,7 +62,8 @@ def checksum(tensor: Tensor) -> int:
 
 def sealed(content: Mapping[str, Any]) -> str:
     """Return the text of a manifest, with its format and checksum."""
-    return json.dumps({"format": FORMAT, "sha256": _digest(content), **content}, allow_nan=False)
+    version = FORMAT if any("stripes" in each for each in content["tensors"].values()) else 1
+    return json.dumps({"format": version, "sha256": _digest(content), **content}, allow_nan=False)
 
 
 def _digest(content: Mapping[str, Any]) -> str:
@@ -83,13 +87,36 @@ class Checkpoint:
                 f"the checkpoint {path} has format {version}, and this release reads up to "
                 f"{FORMAT}: upgrade ntp_ext"
             )
-        if version != FORMAT or digest != _digest(content):
+        if version not in (1, FORMAT) or digest != _digest(content):
             raise self._damaged(f"its {MANIFEST} does not match its checksum")
         self.content: dict[str, Any] = content
         self.tensors: dict[str, Any] = content["tensors"]
 
+    def read_shard(self, key: str, spec: TensorSpec, slot: Slot, into: Tensor) -> None:
+        """Fill a flat tensor with a slot's shard of `key`, whatever stripes either has."""
+        if spec.stripes == self._stripes(key):
+            self._read_stored(key, spec.intervals(*slot), into)
+            return
+        shard = spec.plain_intervals(slot.degree, slot.shard, slot.chunks)
+        if not spec.stripes:
+            self.read(key, shard, into)
+            return
+        self.read(key, shard, whole := into.new_empty(sum(map(len, shard)), device="cpu"))
+        into.copy_(Selection(spec.stripes, shard, slot.parts, whole.device).take(whole))
+
     def read(self, key: str, wanted: Sequence[range], into: Tensor) -> None:
         """Fill a flat tensor with the `wanted` intervals of `key`, one after another."""
+        if not (stripes := self._stripes(key)):
+            self._read_stored(key, wanted, into)
+            return
+        self._read_stored(key, stripes.intervals(wanted, None), stored := torch.empty_like(into))
+        Selection(stripes, wanted, None, into.device).put(stored, into)
+
+    def _stripes(self, key: str) -> Stripes | None:
+        fields = self.tensors[key].get("stripes")
+        return Stripes(**fields) if fields else None
+
+    def _read_stored(self, key: str, wanted: Sequence[range], into: Tensor) -> None:
         pieces = [Piece(*piece) for piece in self.tensors[key]["pieces"]]
         offers = (Offer(piece, range(piece.start, piece.stop), 0) for piece in pieces)
         fetches, gaps = cover(wanted, offers)
@@ -117,7 +144,8 @@ class Checkpoint:
     def _describe(self, key: str, interval: range) -> str:
         if not (tensor := self.tensors.get(key)):
             return key
-        spec = TensorSpec(tuple(tensor["shape"]), transposed=tensor["transposed"])
+        shape, stripes = tuple(tensor["shape"]), self._stripes(key)
+        spec = TensorSpec(shape, transposed=tensor["transposed"], stripes=stripes)
         return f"{spec.describe(interval)} of {key}"
 
     def _damaged(self, cause: str) -> DamagedCheckpoint:

@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ from ntp_ext.comm import Job
 from ntp_ext.comm.transfers import pinned
 from ntp_ext.control import MembershipLog, StoreError
 from ntp_ext.models.export import describe
-from ntp_ext.plan.intervals import cover, offers_of
+from ntp_ext.plan.keepers import speakers, spoken_by
 from ntp_ext.state.codec import dtype_name
 from ntp_ext.state.tensors import Entry
 from ntp_ext.state.training import TrainingState
@@ -105,7 +106,7 @@ class Saving:
         self._worker, self._store = job.worker, None if is_stranded else job.member.store
         # An epoch is stranded only once.
         attempt = f"{job.epoch.number:08x}"
-        self._attempt = attempt = attempt if is_stranded else job.control.broadcast(_token())
+        self._attempt = attempt = attempt if is_stranded else job.control.broadcast(token())
         self._draft = folder / f".{self.path.name}.{attempt}"
         self._file = _file_of(job.rank)
         self._place = [job.group, job.shard]
@@ -221,22 +222,19 @@ def _file_of(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _token() -> str:
+def token() -> str:
     return uuid.uuid4().hex[:8]
 
 
 def _own_pieces(
     state: TrainingState, entries: list[Entry], job: Job
 ) -> Iterator[tuple[Entry, int, Tensor]]:
-    """List what this rank writes: its replica's turns, where it is an element's first holder."""
-    for entry in entries[job.replica :: len(job.layout.stages)]:
-        if job.stage_of(entry.spec) != job.stage:
-            continue
-        held = [entry.spec.intervals(job.degree, shard) for shard in range(job.shard + 1)]
-        offers = (offer for shard, own in enumerate(held) for offer in offers_of(shard, own))
-        flat = state.tensors.tensor(entry).view(-1)
-        for shard, start, offset, numel in cover([range(entry.spec.numel)], offers)[0]:
-            if shard == job.shard:
+    """List what this rank writes. The groups that hold an element take turns, by tensor."""
+    groups, slot = job.groups, job.slot
+    for turn, entry in enumerate(entries):
+        if job.group in (writers := speakers(entry.spec, groups, turn)):
+            flat = state.tensors.tensor(entry).view(-1)
+            for start, offset, numel in spoken_by(entry.spec, slot, writers[job.group]):
                 yield entry, start, flat[offset : offset + numel]
 
 
@@ -245,10 +243,11 @@ def _outline(state: TrainingState, entries: list[Entry], job: Job) -> dict[str, 
         entry.key: {
             "shape": entry.spec.shape,
             "transposed": entry.spec.transposed,
-            "dtype": dtype_name(state.tensors.tensor(entry).dtype),
+            "dtype": dtype_name(state.tensors.dtype(entry)),
             "weight": entry.moment is None and entry.owner is None,
             "pieces": [],
         }
+        | ({"stripes": asdict(entry.spec.stripes)} if entry.spec.stripes else {})
         for entry in entries
     }
     return {
@@ -264,7 +263,7 @@ def _prune(newest: Path, keep: int) -> None:
     folder = newest.parent
     for old in [path for path in checkpoints_in(folder) if step_of(path) <= step_of(newest)][keep:]:
         # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        shutil.rmtree(old.rename(folder / f".{old.name}.{_token()}"), True)
+        shutil.rmtree(old.rename(folder / f".{old.name}.{token()}"), True)
     for path in folder.iterdir():
         leftover = re.fullmatch(r"\.step-([0-9]+)\.[0-9a-f]{8}", path.name)
         if leftover and int(leftover[1]) < step_of(newest):

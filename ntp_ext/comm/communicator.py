@@ -36,6 +36,10 @@ class Transport:
     def join(self) -> None:
         """Wait until the tasks so far have returned."""
 
+    def mark(self) -> Callable[[], None]:
+        """Give a function that puts the caller's work behind just the rounds so far."""
+        return self.streams.kernels.record_event().wait if self.streams.kernels else lambda: None
+
     def close(self) -> None:
         """Let go of the rounds' memory."""
         for stream in filter(None, self.streams):
@@ -50,6 +54,7 @@ class Communicator(ABC):
 
     Attributes:
         groups_messages: Whether an exchange sends several messages for one peer in one go.
+        before_use: Called before any operation is issued.
         after_collective: Called when an all-reduce or an all-gather has been issued.
         syncs: On a job's world, how many gradient syncs are open.
         begun: How many operations this rank has begun that all ranks take part in.
@@ -62,6 +67,7 @@ class Communicator(ABC):
         self.rank = rank
         self.size = size
         self.confirmations = 0
+        self.before_use: Callable[[], None] | None = None
         self.after_collective: Callable[[], None] | None = None
         self.syncs = 0
         self.begun = 0
@@ -97,8 +103,7 @@ class Communicator(ABC):
         part = whole.new_empty((rows[self.rank], *whole.shape[1:]))
         self.begun += 1
         flat = whole.detach().contiguous().view(-1)
-        with self.activity.waiting(COLLECTIVE):
-            _call(self._reduce_scatter, flat, part.view(-1), counts)
+        self._issue(COLLECTIVE, self._reduce_scatter, flat, part.view(-1), counts)
         return part
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -109,8 +114,7 @@ class Communicator(ABC):
             if not tensor.is_contiguous():
                 raise ValueError(f"the message for peer {peer} is not contiguous")
         if sends or receives:
-            with self.activity.waiting(EXCHANGE):
-                _call(self._exchange, sends, receives)
+            self._issue(EXCHANGE, self._exchange, sends, receives)
 
     def transport(self, hub: Communicator, rounds: Sequence[Round], memory: Tensor) -> Transport:
         """Carry a sync's messages on this group, and its all-reduces on `hub`."""
@@ -118,10 +122,15 @@ class Communicator(ABC):
 
     def _collective(self, operation: Callable[..., None], *arguments: Any) -> None:
         self.begun += 1
-        with self.activity.waiting(COLLECTIVE):
-            _call(operation, *arguments)
+        self._issue(COLLECTIVE, operation, *arguments)
         if self.after_collective:
             self.after_collective()
+
+    def _issue(self, name: str, operation: Callable[..., None], *arguments: Any) -> None:
+        if self.before_use:
+            self.before_use()
+        with self.activity.waiting(name):
+            _call(operation, *arguments)
 
     def _counts(self, tensor: Tensor, rows: Sequence[int], whole: bool) -> list[int]:
         if len(rows) != self.size or min(rows) < 0:

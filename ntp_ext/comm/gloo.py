@@ -129,23 +129,27 @@ class _Waiter:
 
     def __init__(self) -> None:
         self._waits: SimpleQueue[tuple[Wait, SimpleQueue[object]] | None] = SimpleQueue()
-        self._outcome: SimpleQueue[object] = SimpleQueue()  # of the latest wait
+        self._outcomes: set[SimpleQueue[object]] = set()  # of the waits that have not ended
         self._abandoned = False
         self._changing = threading.Lock()
         _start(self._serve)
 
     def submit(self, wait: Wait) -> SimpleQueue[object]:
         with self._changing:
-            self._outcome = outcome = SimpleQueue[object]()
+            outcome = SimpleQueue[object]()
             if self._abandoned:
                 _start(_attempt, wait)  # what has been posted needs its buffers until it ends
                 outcome.put(None)
             else:
+                self._outcomes.add(outcome)
                 self._waits.put((wait, outcome))
         return outcome
 
     def call(self, wait: Wait) -> Any:
-        outcome = self.submit(wait).get()
+        return self.result(self.submit(wait))
+
+    def result(self, submitted: SimpleQueue[object]) -> Any:
+        outcome = submitted.get()
         if self._abandoned:
             raise RuntimeError("the communicator was aborted")
         if isinstance(outcome, Exception):
@@ -153,17 +157,20 @@ class _Waiter:
         return outcome
 
     def abandon(self) -> None:
-        """Make `call` raise, now and later. The thread ends after the waits that it has."""
+        """Make `result` raise, now and later. The thread ends after the waits that it has."""
         with self._changing:
             self._abandoned = True
             self._waits.put(None)
-            self._outcome.put(None)
+            for outcome in self._outcomes:
+                outcome.put(None)
 
     def _serve(self) -> None:
         stop_preempting()
         while entry := self._waits.get():
             wait, outcome = entry
             outcome.put(_attempt(wait))
+            with self._changing:
+                self._outcomes.remove(outcome)
             del entry, wait, outcome  # with its buffers
 
 
@@ -209,8 +216,14 @@ class _GlooTransport(Transport):
         self._waiter.submit(partial(self._run, task))
 
     def join(self) -> None:
+        self.mark()()
+
+    def mark(self) -> Callable[[], None]:
+        return partial(self._await, self._waiter.submit(lambda: None))
+
+    def _await(self, submitted: SimpleQueue[object]) -> None:
         try:
-            self._waiter.call(lambda: None)
+            self._waiter.result(submitted)
         except RuntimeError as error:
             raise CommunicationError(str(error)) from error
         if self._error:

@@ -19,7 +19,7 @@ from ntp_ext.control import StoreGroup
 from ntp_ext.errors import CommunicationError
 from ntp_ext.native import load_kernels
 from ntp_ext.plan import Layout, Place, Slot, TensorSpec, split_batch
-from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.place import Chunks, Parts
 from ntp_ext.plan.stages import Chain
 
 T = TypeVar("T")
@@ -32,10 +32,12 @@ class RecoveryHandler(NamedTuple):
         persist: Calls an action, and after each failure recovers and calls it again. Its second
             argument says whether the job is closing.
         flush: Finishes what runs in the background.
+        settle: Completes the weights, which a sharded optimizer may have left to be gathered.
     """
 
     persist: Callable[[Callable[[], Any], bool], Any]
     flush: Callable[[], None]
+    settle: Callable[[], None]
 
 
 @dataclass
@@ -73,6 +75,7 @@ class Job:
         degree: The ranks in that group.
         interleave: The chunks of layers in each stage.
         chain, cuts: With stages, the model once it is cut, and each group's layers.
+        parts: What each group keeps of a sharded optimizer's state.
         device: Where its tensors live.
         tp: The communicator of its group.
         pipeline: That of its replica, with all stages.
@@ -108,6 +111,7 @@ class Job:
         self.world: Communicator
         self.pipeline: Communicator
         self.cuts: Sequence[Chunks | None]
+        self.parts: Sequence[Parts | None]
         self.replica_control: StoreGroup | None = None
         if member.joiner:
             # It builds its model as a shard of some full replica, and gets the real one later.
@@ -131,7 +135,13 @@ class Job:
 
     @property
     def slot(self) -> Slot:
-        return Slot(self.degree, self.shard, self.cuts[self.group])
+        return Slot(self.degree, self.shard, self.cuts[self.group], self.parts[self.group])
+
+    @property
+    def groups(self) -> list[Slot]:
+        """List the first slot of every group."""
+        groups = zip(self.layout.degrees, self.cuts, self.parts, strict=True)
+        return [Slot(degree, 0, chunks, parts) for degree, chunks, parts in groups]
 
     @property
     def is_last_stage(self) -> bool:
@@ -168,6 +178,11 @@ class Job:
         else:
             self.cuts = [()] * len(self.layout.degrees)
         self.chain = chain
+
+    def keep(self, parts: Sequence[Parts | None]) -> None:
+        """Give every group its parts of the optimizer's state, or None for all of it."""
+        self.parts = parts
+        self.member.move_to(self.member.place._replace(slot=self.slot))
 
     def take_place(
         self, control: StoreGroup, layout: Layout, cuts: Sequence[Chunks | None] = ()
@@ -229,6 +244,8 @@ class Job:
         def attempt() -> T:
             # First, or its collectives could pair up with those of ranks that did not call it.
             self.control.barrier(_public_name(action))
+            if self.handler:
+                self.handler.settle()
             result = action()
             self.wait()
             self.control.barrier("the end of job.retry")
@@ -241,6 +258,8 @@ class Job:
 
         def attempt() -> None:
             if not self.member.log.outcome:
+                if self.handler:
+                    self.handler.settle()
                 self.wait()
                 self.epoch.disconnect(self.epoch.groups, self.control)
 
@@ -272,6 +291,7 @@ class Job:
     ) -> None:
         self.control, self.epoch = control, self.member.epoch
         self.layout, self.cuts = layout, cuts or [None] * len(layout.degrees)
+        self.parts = [None] * len(layout.degrees)
         self.rank = rank
         self.group, self.shard = layout.locate(rank)
         self.replica, self.stage = layout.position(self.group)

@@ -33,6 +33,7 @@ class Status(NamedTuple):
         tp, launched: The layout now and at launch.
         dropped: Why some replicas are not in it.
         causes: Of the latest change.
+        copies: How many groups hold the rarest piece of the training state.
     """
 
     epoch: int
@@ -42,6 +43,7 @@ class Status(NamedTuple):
     workers: Sequence[Worker]
     dropped: Sequence[str]
     causes: Sequence[str]
+    copies: int
 
     @classmethod
     def read(cls, store: JobStore) -> Status | None:

@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -29,16 +30,17 @@ from ntp_ext.checkpoint.manager import config_of
 from ntp_ext.comm import Job
 from ntp_ext.comm.job import RecoveryHandler
 from ntp_ext.comm.tracing import traced
-from ntp_ext.control import Event, StoreError
+from ntp_ext.control import Event
 from ntp_ext.control.quorum import Situation
 from ntp_ext.data.batch import Batch, Position, Window, size_of
 from ntp_ext.elastic.attempt import Attempt
 from ntp_ext.elastic.guards import Guards
-from ntp_ext.elastic.optimizers import check_optimizer, settings_of
+from ntp_ext.elastic.optimizers import check_optimizer, mark_sharded, settings_of
 from ntp_ext.elastic.recovery import Outcome, Recovery
 from ntp_ext.elastic.settings import Settings
-from ntp_ext.elastic.transaction import Asked, Phase, Stranded, Transaction
-from ntp_ext.errors import CommunicationError, JobFailure, Refusal, RolledBack
+from ntp_ext.elastic.stranding import stop_if_stranded
+from ntp_ext.elastic.transaction import Asked, Phase, Transaction
+from ntp_ext.errors import JobFailure, Refusal, RolledBack
 from ntp_ext.metrics import Change, Metrics, StepResult
 from ntp_ext.metrics.recorder import Recorder
 from ntp_ext.metrics.results import ALREADY_TRAINED, ROLLED_BACK
@@ -47,6 +49,7 @@ from ntp_ext.plan import Policy
 from ntp_ext.plan.balance import Balance
 from ntp_ext.power import PowerBoost
 from ntp_ext.state import TrainingState
+from ntp_ext.state.chain import members_of
 from ntp_ext.state.models import other_models
 from ntp_ext.state.training import random_state, set_random_state
 
@@ -82,6 +85,11 @@ class Elastic:
         hang_timeout: Exclude a worker that holds up a step for so many seconds, or for four steps'
             time if that is longer. None leaves it to the job's `timeout`.
         reshard: Keyword arguments for the `ReshardScheduler`, such as `bucket_bytes`.
+        optimizer_copies: Shard the optimizer's state, and keep each element's in so many domains.
+            By default every replica keeps all of it.
+        weight_dtype: bfloat16 casts the trained weights, and their keepers update fp32 masters.
+        overlap_gather: Gather a sharded optimizer's weights behind the next forward pass. Between
+            steps they can then be used only in `job.retry`.
         assume_elementwise: Accept an optimizer that is not known to be element-wise.
         settings: Any settings of the loop that all ranks, and joining workers, must share.
     """
@@ -105,6 +113,9 @@ class Elastic:
         check_every: int | None = 100,
         hang_timeout: float | None = 30.0,
         reshard: Mapping[str, Any] | None = None,
+        optimizer_copies: int | None = None,
+        weight_dtype: torch.dtype = torch.float32,
+        overlap_gather: bool = False,
         assume_elementwise: bool = False,
         settings: Mapping[str, object] | None = None,
     ) -> None:
@@ -118,12 +129,24 @@ class Elastic:
             check_every=check_every,
             hang_timeout=hang_timeout,
             reshard=reshard or {},
+            optimizer_copies=optimizer_copies,
+            weight_dtype=weight_dtype,
+            overlap_gather=overlap_gather,
         )
         others = other_models(model, state or {}, job)
         with job.control.all_or_none("Elastic"):
             check_optimizer(optimizer, model, assume_elementwise)
             own.check(job.launched, has_checkpoints=bool(checkpoints))
-            self._state = TrainingState(model, optimizer, lr_scheduler, job, others, state or {})
+            self._state = TrainingState(
+                model,
+                optimizer,
+                lr_scheduler,
+                job,
+                others,
+                state or {},
+                optimizer_copies,
+                weight_dtype,
+            )
             self._state.metadata()  # refuses now what a save or a join could not encode
             self._recorder = metrics and Recorder(metrics, job.worker)
         pace = checkpoints and (checkpoints.every, checkpoints.keep)
@@ -151,7 +174,9 @@ class Elastic:
             job.handler.flush()
         self._guards.compare_objects()
         self._recovery.start() if job.member.is_active else self._state.tensors.discard()
-        job.handler = RecoveryHandler(self._persist, self._flush)
+        if self._state.tensors.masters:
+            mark_sharded(optimizer)
+        job.handler = RecoveryHandler(self._persist, self._flush, self._transaction.settle)
 
     @property
     def steps(self) -> int:
@@ -192,7 +217,8 @@ class Elastic:
         if self._transaction.phase is not Phase.IDLE:
             raise RuntimeError("an earlier step failed midway, and ranks cannot resume it together")
         self.join()
-        hook = self._state.optimizer.register_step_pre_hook(self._refuse_own_update)
+        optimizers = {self._state.optimizer, *members_of(self._state.optimizer)}
+        hooks = [each.register_step_pre_hook(self._refuse_own_update) for each in optimizers]
         try:
             while stop is None or self.steps < stop:
                 self._turn_began, self._may_step = time.perf_counter(), True
@@ -206,7 +232,8 @@ class Elastic:
                 self._state.apply_random()
         finally:
             self._may_step = False
-            hook.remove()
+            for hook in hooks:
+                hook.remove()
 
     def step(
         self,
@@ -235,7 +262,7 @@ class Elastic:
                 self._try_step(backward, window, count)
                 break
             except Exception as error:
-                self._stop_if_stranded(error)
+                stop_if_stranded(error, self._job, self._transaction, self._checkpoints)
                 if not self._recovery.survives(error):
                     raise
             # This undoes the step or finishes it, or else brings the state of another step.
@@ -299,6 +326,8 @@ class Elastic:
 
         self._member.step_in_flight = 0
         self._recovery.note_step()
+        if self._guards.is_due or not self._settings.overlap_gather:
+            transaction.settle()
         self._guards.after_step()  # before a checkpoint could take a fault in
         if self._checkpoints:
             self._checkpoints.note_step()
@@ -343,7 +372,7 @@ class Elastic:
                     )
                 return action()
             except Exception as error:
-                self._stop_if_stranded(error)
+                stop_if_stranded(error, self._job, self._transaction, self._checkpoints)
                 if self._job.closed or not self._recovery.survives(error):
                     raise
             self.join()
@@ -382,27 +411,6 @@ class Elastic:
             logging.getLogger("ntp_ext").warning("stopped by a signal; %s", saved)
         self._job.close()
         raise SystemExit(outcome.stop)
-
-    def _stop_if_stranded(self, error: Exception) -> None:
-        """Save and end the job if its etcd has stayed away. Ranks that are cut off cannot."""
-        member, is_between = self._member, self._transaction.phase is Phase.IDLE
-        is_lost = isinstance(error, StoreError) and member.store.is_etcd and is_between
-        if self._job.closed or not (is_lost or isinstance(error, Stranded)):
-            return
-        member.strand()
-        saved = "nothing is saved"
-        with suppress(CommunicationError):
-            if is_lost:
-                self._transaction.announce_stranding()
-            try:
-                if self._checkpoints:
-                    saved = f"step {self.steps} is saved in {self._checkpoints.save_stranded()}"
-            except Refusal as refusal:
-                saved = str(refusal)
-            if self._job.rank == 0:  # as the job's log cannot take it to the supervisors
-                logging.getLogger("ntp_ext").warning("the job's etcd has stayed away; %s", saved)
-            self._job.confirm(self._job.world)
-        raise JobFailure(f"the job's etcd has stayed away, so the job ends; {saved}") from None
 
     def _refuse_own_update(self, *_: object) -> None:
         if self._transaction.phase is not Phase.UPDATING:

@@ -8,6 +8,7 @@ import warnings
 
 from ntp_ext.comm import Job
 from ntp_ext.errors import JobFailure, Refusal
+from ntp_ext.plan.migration import Holding
 from ntp_ext.reshard.checks import bit_sum, differing_copy
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import encode
@@ -30,6 +31,11 @@ class Guards:
         self._versions: dict[str, list[int]] = {}
         self._buffers: dict[str, tuple[int, int]] = {}
 
+    @property
+    def is_due(self) -> bool:
+        """Tell whether `after_step` is to read the weights."""
+        return bool(self._check_every and self._state.steps % self._check_every == 0)
+
     def note_save(self) -> None:
         self._saved = self._state.objects.at_top
 
@@ -40,6 +46,8 @@ class Guards:
 
     def before_step(self) -> None:
         state, job = self._state, self._job
+        if state.tensors.holding != Holding.of(job.slot):
+            raise RuntimeError("a later Elastic or Trainer has sharded this job's optimizer anew")
         if not self._steps and self._has_unknown_schedule():
             self._warn(
                 "the optimizer has a scheduler that a resume, a rollback or a join would start "
@@ -65,6 +73,12 @@ class Guards:
             if name != UNNAMED:
                 raise RuntimeError(f"state[{name!r}] {problem}")
             self._warn(f"a sharded model {problem}")
+        state.tensors.masters.check_untouched()
+        if state.tensors.masters and versions and state.optimizer._optimizer_step_post_hooks:
+            raise RuntimeError(
+                "with optimizer_copies, the optimizer's hooks see only the elements that are kept "
+                "here, so they cannot update another model, such as a moving average"
+            )
         self._steps += 1
         self._buffers = state.buffer_versions() if job.launched.has_stages else {}
 
@@ -75,13 +89,12 @@ class Guards:
 
     def after_step(self) -> None:
         """Compare the ranks' copies if that is due. All ranks call this."""
-        state, every = self._state, self._check_every
+        state, is_due = self._state, self.is_due
         for buffer, version in state.buffer_versions().items() if self._buffers else ():
             if version != self._buffers[buffer]:
                 raise Refusal(
                     f"training changes the buffer {buffer}, which other stages would miss"
                 )
-        is_due = every and state.steps % every == 0
         if is_due or state.steps == 1:
             self.compare_objects()
         # Copies of a weight get the same bits from every sync, so any difference is a fault.

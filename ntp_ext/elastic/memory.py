@@ -62,13 +62,16 @@ class MemoryGauge:
     def _foreseen_slots(self) -> list[Slot]:
         """List this rank's slot, and those that it would take if its group lost a rank."""
         job, room = self._job, self.room()
-        smaller, chunks = job.degree - 1, job.slot.chunks
+        slot, smaller = job.slot, job.degree - 1
         least = self._policy.least_degree(max(job.launched.degrees))
         could_go_on = len(job.launched.stages) > 1 and smaller >= least
-        if not could_go_on or (room is not None and self._tensors.bytes_at(smaller, chunks) > room):
-            return [job.slot]
+        if not could_go_on or (room is not None and self._bytes_at(slot, smaller) > room):
+            return [slot]
         shards = {job.shard - 1, job.shard} & set(range(smaller))
-        return [job.slot, *(Slot(smaller, shard, chunks) for shard in shards)]
+        return [slot, *(slot._replace(degree=smaller, shard=shard) for shard in shards)]
+
+    def _bytes_at(self, slot: Slot, degree: int) -> int:
+        return self._tensors.bytes_at(degree, slot.chunks, len(slot.parts or ()))
 
     def _measure(self) -> None:
         tensors, device, slot = self._tensors, self._job.device, self._job.member.place.slot
@@ -77,5 +80,5 @@ class MemoryGauge:
         peak = torch.cuda.max_memory_allocated(device)
         if slot and tensors.holding == Holding.of(slot) and peak > self._old_peak:
             # A smaller replica takes fewer samples, so a rank's activations stay about the same.
-            held = tensors.bytes_at(slot.degree, slot.chunks) + tensors.headroom_bytes
+            held = self._bytes_at(slot, slot.degree) + tensors.headroom_bytes
             self._activations = max(peak - held, 0)

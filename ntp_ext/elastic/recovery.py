@@ -21,20 +21,14 @@ from ntp_ext.control.publisher import Publisher
 from ntp_ext.control.quorum import Quorum, Report, Situation
 from ntp_ext.control.store import FOREVER
 from ntp_ext.elastic.admission import Admission
-from ntp_ext.elastic.memory import MemoryGauge
+from ntp_ext.elastic.relocation import Relocation
 from ntp_ext.elastic.settings import Settings
 from ntp_ext.elastic.transaction import Asked, OutOfStep, Phase, Transaction
 from ntp_ext.errors import CommunicationError, JobFailure, Refusal, RolledBack
 from ntp_ext.metrics import Change, StepResult
 from ntp_ext.native.nccl import sticky_error
-from ntp_ext.plan import choose_placement, plan_migration
-from ntp_ext.plan.migration import Migration
-from ntp_ext.plan.placement import Candidate, Placement
-from ntp_ext.reshard.checks import check_copies
-from ntp_ext.reshard.scheduler import BUCKET_BYTES
 from ntp_ext.state import TrainingState
 from ntp_ext.state.codec import decode, encode
-from ntp_ext.state.migration import describe_loss, make_room, migrate
 
 MAX_RETRIES = 4  # more interruptions of one step are likelier a bug or a bad sample than hardware
 
@@ -80,11 +74,9 @@ class Recovery:
         self._quorum = Quorum(job.worker)
         self._publisher = Publisher(job.member.store)
         job.member.on_leaving("publisher", self._publisher.close)
-        self._memory = MemoryGauge(state.tensors, job, settings.policy)
-        self._room: int | None = None  # as last reported
+        self._relocation = Relocation(state.tensors, checkpoints, job, settings)
         self._has_newcomers = False  # whose first step is yet to commit
         self._notes: Sequence[str] = []  # what the user knows not to train
-        self._losses: list[str] = []  # what the state lacked, until the user is told
 
     @property
     def is_asked(self) -> bool:
@@ -95,9 +87,9 @@ class Recovery:
         """Begin to train at the current layout, from a checkpoint if there is one."""
         job, checkpoints = self._job, self._checkpoints
         self._quorum.report(job.control, self._report("ready"))
-        decision = self._quorum.decide(
-            job.control, lambda workers: Placement.of({each.worker: each.place for each in workers})
-        )
+        decision = self._quorum.decide(job.control, self._relocation.place_as_they_are)
+        job.keep(decision.placement.parts)
+        self._state.tensors.begin(job.slot)
         checkpoint = checkpoints.resume() if checkpoints else None
         self._transaction.plan(decision.placement, decision.roster, verify=True)
         self._state.tensors.reserve([])
@@ -106,7 +98,7 @@ class Recovery:
         self.latest = self._describe(decision, checkpoint)
         self._backlog.note_peers(decision.placement.workers, is_active=True)
         self._admission.publish()
-        self._memory.publish()
+        self._relocation.memory.publish()
         self._publish_status(decision, self.latest)
         self._admission.answer_requests()
 
@@ -119,7 +111,7 @@ class Recovery:
         """Note that a step has committed, which proves this epoch and its newcomers."""
         self._has_newcomers = False
         self._member.prove()
-        self._memory.note_step()
+        self._relocation.memory.note_step()
         if self._job.rank == 0:
             self._publisher.post(
                 "step", partial(_publish_step, self._transaction.result, time.time())
@@ -160,7 +152,7 @@ class Recovery:
 
     def _try_epoch(self, situation: Situation, began: float) -> Outcome | None:
         """Recover once, from whatever the survivors hold. Returns None if this is a spare."""
-        member, job = self._member, self._job
+        member, job, relocation = self._member, self._job, self._relocation
 
         # 1. All live workers say what they hold, and their leader places them.
         workers = member.next_epoch()
@@ -168,7 +160,7 @@ class Recovery:
         self._admission.exit_if_unwanted()
         self._form_quorum(workers, situation)
         everyone = member.group_of(workers, "everyone")
-        decision = self._quorum.decide(everyone, self._place, stopping=bool(member.log.stop))
+        decision = self._quorum.decide(everyone, relocation.place, stopping=bool(member.log.stop))
         placement = decision.placement
 
         # 2. The interrupted step is finished if any survivor saw it commit, and undone if not.
@@ -180,7 +172,7 @@ class Recovery:
             raise JobFailure("no replica can go on: " + "; ".join(causes))
 
         # 3. Weights and optimizer state move to their new slots.
-        migration = self._migrate(decision)
+        migration = relocation.migrate(decision)
         everyone.barrier("the new layout")
         member.move_to(decision.roster[member.worker].place)
         self._backlog.note_peers(placement.workers, member.is_active)
@@ -191,9 +183,13 @@ class Recovery:
         # 4. The new layout connects, and goes back to a checkpoint if the state was lost.
         active = member.group_of(placement.workers, "active")
         job.take_place(active, placement.layout, placement.cuts)
-        checkpoint = None if migration else self._roll_back()
-        self._check_moved_weights(migration, placement)
+        job.keep(placement.parts)
+        checkpoint = None
+        if not migration:
+            checkpoint = relocation.roll_back(self._backlog.causes(member.epoch.number))
+            self._transaction.result = None
         self._transaction.plan(placement, decision.roster, verify=False)
+        relocation.check_weights(migration, placement)
         if self._checkpoints and (decision.summary.at_boundary or not self._state.objects):
             self._checkpoints.save_if_due()  # the last one may have lost a writer
         job.control.barrier("the new epoch")
@@ -223,21 +219,16 @@ class Recovery:
 
     def _report(self, situation: Situation) -> Report:
         member, state, backlog = self._member, self._state, self._backlog
-        site, epoch, self._room = member.site, member.epoch.number, self._memory.room()
+        site, epoch, room = member.site, member.epoch.number, self._relocation.measure_room()
         process = socket.gethostname(), os.getpid(), member.local_rank
         return Report(
             Entry(member.place, *process, site.uuid, site.domain),
-            *(state.tensors.holding, member.worker, self._room, situation, state.steps),
+            *(state.tensors.holding, member.worker, room, situation, state.steps),
             leaving=backlog.leaving(member.worker, epoch),
             lost_peer=backlog.lost_peer(epoch),
             is_proven=member.is_proven,
             retries=backlog.retries(state.steps, epoch) if member.is_active else 0,
         )
-
-    def _place(self, candidates: Sequence[Candidate]) -> Placement:
-        job, tensors, policy = self._job, self._state.tensors, self._settings.policy
-        chain = job.chain and job.chain.with_state(tensors.widths())
-        return choose_placement(candidates, job.launched, policy, tensors.bytes_at, chain)
 
     def _catch_up(self, decision: Decision, everyone: StoreGroup) -> None:
         """Bring this worker to the leader's step, and give newcomers all but the big tensors."""
@@ -271,50 +262,6 @@ class Recovery:
                     state.adopt(read_whole())
                     state.random = decode(read_random())
 
-    def _migrate(self, decision: Decision) -> Migration | None:
-        """Move the state, or return None if it has to come from a checkpoint."""
-        tensors, member, parties = self._state.tensors, self._member, decision.parties
-        target = parties[member.worker].target
-        if not (target or tensors.holding):
-            return None
-        entries = tensors.entries()
-        widths = [tensors.tensor(entry).element_size() for entry in entries]
-        plan = plan_migration([entry.spec for entry in entries], widths, parties)
-        if plan.lost and decision.summary.has_state:
-            self._losses = [describe_loss(plan, entries)]
-        lost_peer = decision.summary.lost_peer
-        if plan.lost or (lost_peer and self._settings.policy.on_failure == "restart"):
-            tensors.discard()
-            return None
-        if target and self._room is not None:
-            make_room(tensors, plan, target, member.worker, self._room)
-        limit = self._settings.reshard.get("bucket_bytes", BUCKET_BYTES)
-        try:
-            migrate(tensors, plan, target, member, self._job.backend, limit)
-        finally:
-            self._memory.note_migration()
-        return plan
-
-    def _check_moved_weights(self, migration: Migration | None, placement: Placement) -> None:
-        """Compare the groups that took part with the first replicas. The rest read no weight."""
-        involved = {*(migration.participants if migration else placement.workers)}
-        if involved:
-            group = placement.stages[self._job.group].workers
-            abstains = self._job.replica > 1 and involved.isdisjoint(group)
-            check_copies(self._state.tensors.shards, self._job, abstains)
-
-    def _roll_back(self) -> Path:
-        causes = self._backlog.causes(self._member.epoch.number)
-        causes += self._losses or ["no worker holds the model"]
-        try:
-            checkpoint = self._checkpoints and self._checkpoints.roll_back()
-        except Refusal as refusal:
-            raise JobFailure("; ".join([*causes, str(refusal)])) from None
-        if not checkpoint:
-            raise JobFailure("; ".join([*causes, "there is no checkpoint to go back to"]))
-        self._transaction.result = None
-        return checkpoint
-
     def _become_spare(self, decision: Decision, situation: Situation) -> None:
         self._state.tensors.discard()
         self._transaction.result = None
@@ -342,8 +289,9 @@ class Recovery:
         log, epoch, summary = self._member.log, self._member.epoch.number, decision.summary
         is_same = self.latest and self.latest.workers == change.workers and not change.checkpoint
         causes = [*self._backlog.causes(epoch), *decision.notes, *self._newly_dropped(decision)]
-        self.latest = change = replace(change, causes=(*causes, *self._losses))
-        self._losses, self._notes = [], decision.dropped
+        causes += self._missing_copies(decision)
+        self.latest = change = replace(change, causes=(*causes, *self._relocation.losses))
+        self._relocation.losses, self._notes = [], decision.dropped
         self._has_newcomers = decision.has_newcomers
         self._backlog.settle(decision, epoch)
         self._publish_status(decision, change)
@@ -372,12 +320,19 @@ class Recovery:
             store.publish("steps", self._state.steps)
             if path := change.checkpoint:
                 store.publish("checkpoint", [str(path), path.stat().st_mtime])
-            store.publish("status", Status(*progress, workers, decision.dropped, change.causes))
+            rest = decision.dropped, change.causes, decision.placement.copies
+            store.publish("status", Status(*progress, workers, *rest))
             # All live workers have come to this epoch, so none can be reading an earlier one.
             self._publisher.post("epochs", partial(JobStore.forget_epochs, current=epoch))
 
     def _newly_dropped(self, decision: Decision) -> list[str]:
         return [note for note in decision.dropped if note not in self._notes]
+
+    def _missing_copies(self, decision: Decision) -> list[str]:
+        placement, wanted = decision.placement, self._state.tensors.masters.copies
+        if not wanted or placement.copies >= min(wanted, len(placement.replicas)):
+            return []
+        return [f"there is room for only {placement.copies} of the optimizer's {wanted} copies"]
 
     def _describe(self, decision: Decision, checkpoint: Path | None) -> Change:
         placement, state = decision.placement, self._state

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ntp_ext.plan import Layout, Policy, split_batch
 from ntp_ext.plan.balance import BALANCES, Balance
 from ntp_ext.power import PowerBoost
@@ -23,6 +25,9 @@ class Settings:
     check_every: int | None
     hang_timeout: float | None
     reshard: Mapping[str, Any]
+    optimizer_copies: int | None
+    weight_dtype: torch.dtype
+    overlap_gather: bool
 
     def check(self, launched: Layout, has_checkpoints: bool) -> None:
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
@@ -31,6 +36,13 @@ class Settings:
             raise ValueError(f"check_every must be positive or None, not {self.check_every}")
         if self.hang_timeout is not None and not self.hang_timeout >= 1:
             raise ValueError(f"hang_timeout must be at least 1 or None, not {self.hang_timeout}")
+        copies = self.optimizer_copies
+        if copies is not None and (type(copies) is not int or copies < 1):
+            raise ValueError(f"optimizer_copies must be a positive number or None, not {copies!r}")
+        if self.weight_dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"weight_dtype must be float32 or bfloat16, not {self.weight_dtype}")
+        if self.weight_dtype != torch.float32 and not copies:
+            raise ValueError("bfloat16 weights need optimizer_copies, to keep their fp32 masters")
         if self.balance not in BALANCES:
             raise ValueError(f"balance must be one of {BALANCES}, not {self.balance!r}")
         if not isinstance(self.power, PowerBoost | None):

@@ -34,7 +34,7 @@ class Stopwatch:
 
     @contextmanager
     def lap(self, name: str | None) -> Iterator[None]:
-        before = self._marks[-1][0]
+        before = self._marks[-1][0] if self._marks else None
         self.switch(name)
         yield
         self.switch(before)

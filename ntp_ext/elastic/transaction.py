@@ -23,6 +23,7 @@ from ntp_ext.data.batch import Batch, Position, Window
 from ntp_ext.elastic.attempt import Attempt, Work
 from ntp_ext.elastic.experts import ExpertTally
 from ntp_ext.elastic.metric_names import MetricNames
+from ntp_ext.elastic.muon import ShardedMuon
 from ntp_ext.elastic.pace import Pacer
 from ntp_ext.elastic.settings import Settings
 from ntp_ext.errors import CommunicationError, Refusal
@@ -31,6 +32,7 @@ from ntp_ext.metrics import StepResult
 from ntp_ext.plan.placement import Placement
 from ntp_ext.reshard import ReshardScheduler, SyncResult
 from ntp_ext.reshard.commit import Sums
+from ntp_ext.reshard.gather import WeightGather
 from ntp_ext.state import TrainingState
 from ntp_ext.state.training import NON_FINITE
 
@@ -74,6 +76,8 @@ class Transaction:
         self._experts = ExpertTally(state.model, job)
         self._names = MetricNames(job.member.store)
         self._scheduler: ReshardScheduler | None = None
+        self._gather: WeightGather | None = None
+        self._muon: ShardedMuon | None = None
         self._undo: Callable[[], None] = lambda: None
         modules = list(state.model.modules())
         self._noises = [(m, rate) for m in modules for kind, rate in NOISES if isinstance(m, kind)]
@@ -84,7 +88,13 @@ class Transaction:
         if job.layout != job.launched:
             options.pop("grouping", None)
         options["verify"] = verify
-        self._scheduler = ReshardScheduler(self._state.model, job, **options)
+        masters = self._state.tensors.masters
+        masters.settle_in(job.slot)
+        gather = WeightGather(masters.shards, masters.dtype, job, masters.land) if masters else None
+        self._scheduler = ReshardScheduler(self._state.model, job, **options, gather=gather)
+        self._gather, self._muon = gather, ShardedMuon(self._state, job)
+        self._expect_weights()
+        self.settle()
         self.pacer.plan(placement, workers)
         HangDetector(job, placement.workers, self._settings.hang_timeout).start()
 
@@ -98,7 +108,11 @@ class Transaction:
         self._state.model.zero_grad()
         split = partial(self.pacer.split, window, shares)
         work = Work(window, shares, terms, seed)
-        return Attempt(work, self._job, self._scheduler, split, self._experts)
+        attempt = Attempt(work, self._job, self._scheduler, split, self._experts)
+        if self._gather:
+            is_idle = bool(shares) and not shares[self._job.replica]
+            self._gather.begin(partial(attempt.stopwatch.lap, None), is_idle)
+        return attempt
 
     def announce_stranding(self) -> None:
         """Meet the ranks that are opening the next step, as the store has failed this one."""
@@ -110,6 +124,7 @@ class Transaction:
         scheduler, work = self._scheduler, attempt.work
         assert scheduler
         if work.is_empty:
+            self.settle()
             return self._record(work, SyncResult(0.0, 0.0), {"loss": 0.0}, "no labelled tokens"), {}
         scheduler.sync()
         terms = self._names.terms(attempt.metrics if self._job.shard == 0 else {})
@@ -117,6 +132,9 @@ class Transaction:
         if len(totals.unused) == len(scheduler.synced):
             raise Refusal("elastic.step's function ran no backward pass through the model")
         skipped = None if math.isfinite(totals.grad_norm) else NON_FINITE
+        if self._muon and not skipped:
+            clipping = totals.clipping(self._settings.max_grad_norm)
+            self._muon.prepare(scheduler.sums(totals), clipping)
         attempt.stopwatch.stop()
         metrics = self._names.read(totals.sums)
         if isinstance(self._state.lr_scheduler, ReduceLROnPlateau) and "loss" not in metrics:
@@ -132,8 +150,11 @@ class Transaction:
             totals = SyncResult(result.loss, result.grad_norm, record["unused"])
             self._scheduler.accept(totals, self._settings.max_grad_norm)
         if not result.skipped:
-            with traced("optimizer", state.device):
+            with traced("optimizer", state.device), state.tensors.masters.as_parameters():
+                if self._muon:
+                    self._muon.update()
                 state.optimizer.step()
+            self._expect_weights()
             if isinstance(state.lr_scheduler, ReduceLROnPlateau):
                 state.lr_scheduler.step(result.loss)
             elif state.lr_scheduler:
@@ -142,6 +163,13 @@ class Transaction:
         self._job.epoch.activity.close(state.device)
         self.phase, self.result = Phase.IDLE, result
         return result
+
+    def settle(self) -> None:
+        """Complete the weights, if they are still to be gathered. All ranks call this."""
+        if self._gather and self._gather.is_pending:
+            with traced("gather", self._job.device):
+                self._gather.finish()
+            self._job.confirm(self._job.world)
 
     def observe(self, attempt: Attempt, sums: Sums) -> None:
         """Learn the replicas' speeds from the step. On a GPU, the optimizer runs meanwhile."""
@@ -152,15 +180,21 @@ class Transaction:
         """Let go of an aborted epoch, but keep the gradients: the step may yet have committed."""
         if self._scheduler:
             self._scheduler.close()
+        self._gather = None
 
     def undo(self) -> None:
         """Undo an unfinished step, and free the gradients, which leaves room for a migration."""
         self.halt()
         if self.phase is Phase.OPEN:
             self._undo()
-        self.phase, self._scheduler = Phase.IDLE, None
+        self.phase, self._scheduler, self._muon = Phase.IDLE, None, None
         self._state.model.zero_grad()
         torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache
+
+    def _expect_weights(self) -> None:
+        if self._gather:
+            self._state.tensors.masters.offer(self._gather.views)
+            self._gather.expect()
 
     def _agree(self, window: Window | None, shares: tuple[int, ...], asked: bool) -> int | None:
         """Check that all ranks are about to do the same, and give them one seed for dropout."""

@@ -50,7 +50,7 @@ def save_pretrained(
         name: torch.empty(spec.plain_shape, dtype=parameter.dtype, device="meta")
         for name, parameter, spec in shards.values()
     }
-    saved = model.state_dict().keys()
+    saved = job.retry(lambda: model.state_dict().keys())  # which reads the weights
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
     path, texts = Path(save_directory), describe(model)
     folder = ModelFolder(path, blanks | buffers, texts, max_shard_size, dtype)

@@ -37,6 +37,21 @@ class Hop(NamedTuple):
     down: list[Share]
 
 
+class Path(NamedTuple):
+    """Lists a replica's hops for some elements: those that add them up, and those that return them.
+
+    Attributes:
+        owned: The sums that it completes, and counts towards the norm.
+        folds, copies: Whether its ranks add up their copies first, and all get the result last.
+    """
+
+    adds: list[Hop]
+    returns: list[Hop]
+    owned: list[Share]
+    folds: bool = True
+    copies: bool = True
+
+
 @dataclass(frozen=True)
 class Grouping:
     """Groups replicas into cohorts of one degree each.
@@ -62,6 +77,11 @@ class Grouping:
     def hub_replicas(self) -> Cohort:
         """Return the replicas that all-reduce, in the order of their communicator."""
         return self.cohorts[0] if self.hub and len(self.cohorts[0]) > 1 else ()
+
+    def path(self, replica: int, part: int | None = None) -> Path:
+        """Give the way of all elements, whatever their part, to their sum and back."""
+        hops = self.hops(replica)
+        return Path(hops, hops[::-1], [self.owned(replica)])
 
     def hops(self, replica: int) -> list[Hop]:
         """List the hops of `replica` on the way to the full sum. All replicas get as many."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 S = TypeVar("S")
+Move = tuple[int, int, int]  # to, from, elements
 
 
 class Offer(NamedTuple, Generic[S]):

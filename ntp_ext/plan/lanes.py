@@ -2,7 +2,7 @@
 
 In every replica one holder, the primary, speaks for an element. Elements that have the same
 holders and the same primary at every degree form a lane. All ranks that hold a lane see the
-same elements in the same order, so they can name its parts by position alone.
+same elements in the same order, so they can name its axes by position alone.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from ntp_ext.plan.axis import Axis
+from ntp_ext.plan.stripes import Stripes
 from ntp_ext.plan.tensor import TensorSpec
 
 REPLICATED_BLOCK = 1 << 14  # elements of a replicated tensor that share a primary
@@ -20,11 +21,15 @@ REPLICATED_BLOCK = 1 << 14  # elements of a replicated tensor that share a prima
 
 @dataclass(frozen=True, eq=False)  # by identity, which is quick: a finder makes each lane once
 class Lane:
-    """Names the primary and the holders of some elements, at each distinct degree of the layout."""
+    """Names the primary and the holders of some elements, at each distinct degree of the layout.
+
+    With a sharded optimizer, they are all of one `part`.
+    """
 
     primaries: tuple[int, ...]
     holders: tuple[Sequence[int], ...]
     partial: bool
+    part: int | None = None
 
 
 class LaneFinder:
@@ -42,13 +47,28 @@ class LaneFinder:
         if spec.numel == 0:
             return []
         if spec.axes:
-            parts = [(axis, spec.row_numel, False, True) for axis in spec.axes]
+            axes = [(axis, spec.row_numel, False, True) for axis in spec.axes]
         else:
-            parts = [(Axis(spec.numel, REPLICATED_BLOCK, rotation=index), 1, True, spec.partial)]
-        for part in parts:
-            if part not in self._found:
-                self._found[part] = list(self._walk(*part))
-        return [run for part in parts for run in self._found[part]]
+            axes = [(Axis(spec.numel, REPLICATED_BLOCK, rotation=index), 1, True, spec.partial)]
+        for each in axes:
+            if each not in self._found:
+                self._found[each] = list(self._walk(*each))
+        runs: list[tuple[Lane, int]] = []
+        intervals = spec.plain_intervals(self._degree, self._shard, None)
+        for each, interval in zip(axes, intervals, strict=True):
+            runs += self._striped(self._found[each], interval.start, spec.stripes)
+        return runs
+
+    def _striped(
+        self, runs: list[tuple[Lane, int]], start: int, stripes: Stripes | None
+    ) -> Iterator[tuple[Lane, int]]:
+        """Cut runs, which begin at the element `start`, where their stripes end."""
+        if not stripes:
+            yield from runs
+            return
+        for lane, length in runs:
+            for part, numel in stripes.runs(range(start, start := start + length)):
+                yield self._lane(lane.primaries, lane.holders, lane.partial, part), numel
 
     def _walk(
         self, axis: Axis, width: int, replicated: bool, partial: bool

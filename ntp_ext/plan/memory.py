@@ -62,7 +62,7 @@ class Gpu:
 class Memory:
     """Estimates the memory of a run whose state has `width` bytes for a parameter."""
 
-    def __init__(self, model: Profile, run: Run, width: int) -> None:
+    def __init__(self, model: Profile, run: Run, width: float) -> None:
         self._model, self.run, self._width = model, run, width
         self._chain = model.chain(run.interleave)
         self._saved = cache(self._by_layer)
@@ -77,7 +77,7 @@ class Memory:
             sizes = [kept[start : stop + (stop == len(redone))].sum(0) for start, stop in chunks]
             peak = _peak(sizes, stage, len(degrees), ceil(share / size))
             block = max(redone[start:stop].max() for start, stop in chunks) * bool(share)
-            state = max(self._model.held(degree, chunks)) * self._width
+            state = ceil(max(self._model.held(degree, chunks)) * self._width)
             found.append(Footprint(degree, chunks, state, int(peak.max()), int(block)))
         return found
 
@@ -92,7 +92,7 @@ class Memory:
 
 
 def suggest(
-    model: Profile, run: Run, width: int, gpu: Gpu, domain_size: int, share: int
+    model: Profile, run: Run, width: float, gpu: Gpu, domain_size: int, share: int
 ) -> Iterator[Suggestion]:
     """Yield the smallest replica that fits, and any smaller one that trades time for memory."""
     most = min(model.layers // run.interleave, MAX_SUGGESTED_STAGES)

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
-from ntp_ext.plan.place import Slot
+from ntp_ext.plan.place import Parts, Slot
 from ntp_ext.plan.tensor import TensorSpec
 
 DONOR_DOMAINS = 8  # lost tensors come from this many in turn, and from others only if need be
@@ -130,20 +131,23 @@ def plan_migration(
     others = sorted(domains, key=lambda domain: domain in busy)
 
     @cache
-    def donors(layers: tuple[int, ...]) -> list[int | None]:
-        """List the domains that take turns to give some layers: idle ones, if any has them."""
+    def donors(layers: tuple[int, ...], parts: Parts | None) -> tuple[list[int | None], int]:
+        """List the domains that have such tensors, idle ones first, and how many take turns."""
         spec = TensorSpec((1,), layers=layers)
-        slots = {domain: parties[domains[domain][0]].holding.slot(0) for domain in others}
-        able = [domain for domain, slot in slots.items() if not slot or spec.intervals(*slot)]
-        return ([domain for domain in able if domain not in busy] or able)[:DONOR_DOMAINS]
 
-    def offers(index: int, worker: int) -> Iterator[Offer[int]]:
-        able = donors(specs[index].layers)
-        turn = able[index % len(able) :][:1] if able else []
-        for holders in [worker], *(domains.get(d, ()) for d in (parties[worker].domain, *turn)):
-            yield from offers_from(index, holders)
-        for domain in others:
-            yield from offers_from(index, domains[domain])
+        def has_any(slot: Slot) -> bool:
+            return spec.is_in(slot.chunks) and (not parts or bool({*parts} & {*(slot.parts or ())}))
+
+        slots = {domain: parties[domains[domain][0]].holding.slot(0) for domain in others}
+        able = [domain for domain, slot in slots.items() if not slot or has_any(Slot(*slot))]
+        return able, min(sum(each not in busy for each in able) or len(able), DONOR_DOMAINS)
+
+    def offers(index: int, worker: int, target: Slot) -> Iterator[Offer[int]]:
+        able, turns = donors(specs[index].layers, target.parts if specs[index].stripes else None)
+        yield from offers_from(index, [worker])
+        turn = able[index % turns :][:1] if able else []
+        for domain in chain([parties[worker].domain], turn, able, others):
+            yield from offers_from(index, domains.get(domain, ()))
 
     def offers_from(index: int, holders: Sequence[int]) -> Iterator[Offer[int]]:
         for holder in holders:
@@ -156,7 +160,7 @@ def plan_migration(
         for worker, (domain, holding, target) in movers.items():
             if not target or holding.slot(index) == target:
                 continue
-            share, gaps = cover(spec.intervals(*target), offers(index, worker))
+            share, gaps = cover(spec.intervals(*target), offers(index, worker, target))
             plan.fetches[index][worker] = share
             plan.lost += [Gap(index, gap) for gap in gaps]
             for fetch in share:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 # The runs of layers that a group holds, each as (start, stop). It has several if it interleaves.
 Chunks = tuple[tuple[int, int], ...]
+Parts = tuple[int, ...]  # those that a group keeps of a sharded optimizer's state
 
 
 class Slot(NamedTuple):
@@ -12,18 +13,20 @@ class Slot(NamedTuple):
 
     Attributes:
         chunks: The group's layers, in a job with stages.
+        parts: Its parts, in a job with a sharded optimizer.
     """
 
     degree: int
     shard: int
     chunks: Chunks | None = None
+    parts: Parts | None = None
 
     @classmethod
     def from_json(cls, fields: Sequence[Any] | None) -> "Slot | None":
         if not fields:
             return None
-        degree, shard, chunks = fields
-        return cls(degree, shard, chunks_from_json(chunks))
+        degree, shard, chunks, parts = fields
+        return cls(degree, shard, chunks_from_json(chunks), parts and tuple(parts))
 
 
 class Place(NamedTuple):

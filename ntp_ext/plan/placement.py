@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 from ntp_ext.plan.arrangement import Group, arrange
+from ntp_ext.plan.keepers import Keeper, choose_keepers, fewest_copies
 from ntp_ext.plan.layout import Layout
-from ntp_ext.plan.place import Chunks, Place, Slot
+from ntp_ext.plan.place import Chunks, Parts, Place, Slot
 from ntp_ext.plan.stages import Chain
 
 ACTIONS = "shrink", "drop", "restart"
@@ -63,11 +65,12 @@ class Candidate(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Describes a group that trains: its workers in shard order, and its layers."""
+    """Describes a group that trains: its workers in shard order, its layers and its parts."""
 
     group_id: int
     workers: list[int]
     chunks: Chunks | None = None
+    parts: Parts | None = None
 
 
 class Placement(NamedTuple):
@@ -89,7 +92,7 @@ class Placement(NamedTuple):
             assert slot and group_id is not None and replica_id is not None
             stages = placement.replicas.setdefault(replica_id, [])
             if slot.shard == 0:
-                stages.append(Stage(group_id, [], slot.chunks))
+                stages.append(Stage(group_id, [], slot.chunks, slot.parts))
             stages[-1].workers.append(worker)
         return placement
 
@@ -110,15 +113,24 @@ class Placement(NamedTuple):
         return [stage.chunks for stage in self.stages]
 
     @property
+    def parts(self) -> list[Parts | None]:
+        return [stage.parts for stage in self.stages]
+
+    @property
+    def copies(self) -> int:
+        """Count the groups that hold the rarest piece of the training state."""
+        return fewest_copies(self.cuts, self.parts)
+
+    @property
     def workers(self) -> list[int]:
         return [worker for stage in self.stages for worker in stage.workers]
 
     @property
     def places(self) -> dict[int, Place]:
         return {
-            worker: Place(group_id, Slot(len(workers), shard, chunks), replica_id)
+            worker: Place(group_id, Slot(len(workers), shard, chunks, parts), replica_id)
             for replica_id, stages in self.replicas.items()
-            for group_id, workers, chunks in stages
+            for group_id, workers, chunks, parts in stages
             for shard, worker in enumerate(workers)
         }
 
@@ -169,6 +181,38 @@ def choose_placement(
         if group and id not in used
     }
     return Placement(replicas, dropped, idle)
+
+
+def with_keepers(
+    placement: Placement,
+    candidates: Sequence[Candidate],
+    launched: Layout,
+    copies: int | None,
+    need: Callable[[int, Chunks | None, int], int],
+) -> Placement:
+    """Give every group its parts of an optimizer with so many copies, or None for all of it.
+
+    Args:
+        need: The most bytes that a rank holds at a degree, with some layers and so many parts.
+    """
+    known, parts = {each.worker: each for each in candidates}, len(launched.stages)
+
+    def has_room(stage: Stage, count: int) -> bool:
+        rooms = [room for worker in stage.workers if (room := known[worker].room) is not None]
+        return not rooms or need(len(stage.workers), stage.chunks, count) <= min(rooms)
+
+    def describe(stage: Stage) -> Keeper:
+        group = [known[worker] for worker in stage.workers]
+        held = next((each.place.slot.parts for each in group if each.place.slot), None) or ()
+        (home, _), domain = launched.position(stage.group_id), group[0].domain or group[0].host
+        return Keeper(home, domain, len(group), stage.chunks, held, partial(has_room, stage))
+
+    kept = iter(choose_keepers([*map(describe, placement.stages)], parts, copies) if copies else ())
+    replicas = {
+        id: [stage._replace(parts=next(kept, None)) for stage in row]
+        for id, row in placement.replicas.items()
+    }
+    return placement._replace(replicas=replicas)
 
 
 def _form_groups(candidates: Sequence[Candidate], launched: Layout) -> list[list[Candidate]]:

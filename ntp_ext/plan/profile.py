@@ -13,6 +13,7 @@ from ntp_ext.plan.activations import FLOAT, VALUE, Saved, attention_saves, mlp_s
 from ntp_ext.plan.axis import Axis, Heads
 from ntp_ext.plan.batch import busiest_work
 from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.ranges import require
 from ntp_ext.plan.stages import Chain
 from ntp_ext.plan.tensor import TensorSpec
 
@@ -20,7 +21,24 @@ from ntp_ext.plan.tensor import TensorSpec
 # flatter. In training it sets the first guess and the feedback's gain, but not where that ends.
 EXPONENT = 0.6
 MAX_DEGREE = 576  # a limit on sizes: eight NVL72 racks
-STATE_BYTES = {"adamw": 16, "sgd": 8}  # for a parameter: it, its gradient and any moments, in fp32
+# In fp32, for a parameter. Muon has one moment, but a direction too, and AdamW beside it.
+MOMENT_BYTES = {"adamw": 8, "sgd": 0, "muon": 8}
+
+
+def state_width(optimizer: str, replicas: int, copies: int = 0, dtype: str = "fp32") -> float:
+    """Give the bytes that a parameter takes in a replica, with its gradient and its moments.
+
+    Args:
+        copies: Of a sharded optimizer's state, or 0 if every replica has one.
+        dtype: Of the weights. Those of bf16 have an fp32 master beside their moments.
+    """
+    require("optimizer_copies", copies, 0)
+    if dtype not in ("fp32", "bf16"):
+        raise ValueError(f"`weight_dtype` must be fp32 or bf16, not {dtype!r}")
+    if dtype == "bf16" and not copies:
+        raise ValueError("`weight_dtype` bf16 needs `optimizer_copies`")
+    share, moments = min(copies or replicas, replicas) / replicas, MOMENT_BYTES[optimizer]
+    return 6 + (4 + moments) * share if dtype == "bf16" else 8 + moments * share
 
 
 class Cut(NamedTuple):

@@ -6,7 +6,7 @@ chunk. A chunk takes these phases:
     copies in a replica -> primary -> cohort member -> owner (or a hub's all-reduce)
 
 and back along the same path. Each element is thus summed in one place and then copied, which
-makes all its copies bit-identical.
+makes all its copies bit-identical. With a sharded optimizer, `relays.py` has the hops in between.
 
 With stages, each bucket is summed over the groups that hold its layers. The other groups have the
 same chunks, but empty, so that all ranks count their rounds alike. No round has chunks of
@@ -18,12 +18,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from ntp_ext.plan.cohorts import WHOLE, Grouping, Share, choose_grouping
+from ntp_ext.plan.cohorts import WHOLE, Grouping, Hop, Share, choose_grouping
+from ntp_ext.plan.intervals import Move
 from ntp_ext.plan.lanes import Lane, LaneFinder
 from ntp_ext.plan.layout import Layout
-from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.place import Chunks, Slot
+from ntp_ext.plan.relays import Relays
 from ntp_ext.plan.tensor import TensorSpec
 
 CUT_ALIGNMENT = 8  # elements: keeps messages on 16-byte boundaries in fp32 and bf16
@@ -36,7 +39,8 @@ SMALL = 1 / 64  # of a chunk: a shorter lane is not sliced, and shorter pieces a
 N = TypeVar("N", int, Any)  # or an array
 Transfer = tuple[int, int, int]  # peer rank, offset, elements
 Groups = tuple[int, ...]
-Move = tuple[int, int, int]  # to, from, elements
+Routing = Grouping | Relays
+Address = tuple[int, int, int, int]  # a share's first rank, the index of its degree, start, stop
 
 
 @dataclass(frozen=True, eq=False)  # by identity: chunks that are alike share their phases
@@ -88,7 +92,7 @@ class SyncPlan:
         folding: The buckets whose first phase, the sum of partial copies, any rank may have.
     """
 
-    grouping: Grouping
+    grouping: Routing
     rank: int
     buckets: list[BucketPlan]
     small_numel: int = 0
@@ -178,6 +182,32 @@ def plan_staged_sync(
     return _plan(specs, buckets, holders, groupings, layout, rank, chunk_numel)
 
 
+def plan_sharded_sync(
+    specs: Sequence[TensorSpec],
+    buckets: Sequence[Sequence[int]],
+    layout: Layout,
+    groups: Sequence[Slot],
+    rank: int,
+    chunk_numel: int,
+    gathers: bool = False,
+) -> SyncPlan:
+    """Plan as `plan_staged_sync` does, but for a sum that only its part's keepers get.
+
+    Args:
+        gathers: Plan the other half, in which all other groups get the keepers' values.
+    """
+    holders = holders_of([specs[bucket[0]] for bucket in buckets], [g.chunks for g in groups])
+    relays = {
+        own: Relays(
+            Layout(tuple(groups[group].degree for group in own)),
+            [groups[group].parts or () for group in own],
+            gathers,
+        )
+        for own in dict.fromkeys(holders)
+    }
+    return _plan(specs, buckets, holders, relays, layout, rank, chunk_numel)
+
+
 def holders_of(specs: Sequence[TensorSpec], cuts: Sequence[Chunks | None]) -> list[Groups]:
     """List the groups that hold each tensor."""
     found: dict[tuple[int, ...], Groups] = {}
@@ -192,7 +222,7 @@ def _plan(
     specs: Sequence[TensorSpec],
     buckets: Sequence[Sequence[int]],
     holders: Sequence[Groups],
-    groupings: Mapping[Groups, Grouping],
+    groupings: Mapping[Groups, Routing],
     layout: Layout,
     rank: int,
     chunk_numel: int,
@@ -203,7 +233,7 @@ def _plan(
         for groups, grouping in groupings.items()
         if group in groups
     }
-    lengths = {k: 2 + 2 * len(v.hops(0)) + bool(v.hub_replicas) for k, v in groupings.items()}
+    lengths = {groups: _count_phases(grouping) for groups, grouping in groupings.items()}
     plans = []
     for bucket, groups, following in zip(buckets, holders, [*holders[1:], None], strict=True):
         grouping, phases = groupings[groups], lengths[groups]
@@ -223,8 +253,13 @@ def _plan(
     return SyncPlan(grouping, rank, plans, small, folding, layout.ranks(group), hub)
 
 
+def _count_phases(grouping: Routing) -> int:
+    path = grouping.path(0, None)
+    return 2 + len(path.adds) + len(path.returns) + bool(grouping.hub_replicas)
+
+
 def _count_chunks(
-    specs: Sequence[TensorSpec], members: Sequence[int], grouping: Grouping, chunk_numel: int
+    specs: Sequence[TensorSpec], members: Sequence[int], grouping: Routing, chunk_numel: int
 ) -> int:
     degree = min(grouping.layout.degrees)
     return max(1, -(-sum(specs[index].typical_numel(degree) for index in members) // chunk_numel))
@@ -234,7 +269,7 @@ class _Planner:
     """Plans buckets that the same groups hold. `domains` has the ranks of each of those."""
 
     def __init__(
-        self, grouping: Grouping, domains: Sequence[range], rank: int, chunk_numel: int
+        self, grouping: Routing, domains: Sequence[range], rank: int, chunk_numel: int
     ) -> None:
         replica = next(index for index, ranks in enumerate(domains) if rank in ranks)
         self._grouping, self._domains = grouping, domains
@@ -247,10 +282,8 @@ class _Planner:
         self._has_hub = bool(grouping.hub_replicas)
         hub = grouping.hub_replicas if replica in grouping.hub_replicas else ()
         self.hub = [domains[each][self._shard] for each in hub]
-        self._hops = [
-            (self._address(hop.up), self._address(hop.down)) for hop in grouping.hops(replica)
-        ]
-        self._owned = self._address([grouping.owned(replica)])
+        self._path = cache(lambda part: grouping.path(replica, part))
+        self._addresses = cache(self._address_path)
         self._routes: dict[tuple[tuple[Lane, int], ...], Route] = {}
 
     def bucket(self, specs: Sequence[TensorSpec], members: Sequence[int]) -> BucketPlan:
@@ -266,10 +299,11 @@ class _Planner:
         slices = [
             [] for _ in range(_count_chunks(specs, members, self._grouping, self._chunk_numel))
         ]
+        parts = max(stripes.parts if (stripes := specs[i].stripes) else 1 for i in members)
         # The sort is stable, so two ranks list the lanes that they exchange in the same order.
         for lane in sorted(lanes, key=lambda lane: not self._speaks_for(lane)):
             step = sum(map(len, lanes[lane]))
-            if step > self._chunk_numel * SMALL:
+            if step * parts > self._chunk_numel * SMALL:
                 step = round_up(-(-step // len(slices)), CUT_ALIGNMENT)
             for position, runs in enumerate(_slice(lanes[lane], step)):
                 slices[position].append((lane, runs))
@@ -278,8 +312,13 @@ class _Planner:
     def _speaks_for(self, lane: Lane) -> bool:
         return lane.primaries[self._own] == self._shard
 
-    def _address(self, shares: list[Share]) -> list[tuple[int, int, int, int]]:
-        """Return each share as its replica's first rank, the index of its degree, start, stop."""
+    def _address_path(self, part: int | None) -> list[tuple[list[Address], list[Address]]]:
+        """List what a part's hops send and receive, and last what is owned."""
+        adds, returns, owned, *_ = self._path(part)
+        hops = [*adds, *(Hop(hop.down, hop.up) for hop in returns), Hop(owned, [])]
+        return [(self._address(sends), self._address(receives)) for sends, receives in hops]
+
+    def _address(self, shares: list[Share]) -> list[Address]:
         domains = [self._domains[share.replica] for share in shares]
         return [
             (domain.start, self._degrees.index(len(domain)), share.start, share.stop)
@@ -301,42 +340,38 @@ class _Planner:
         return Chunk(moves, self._routes[key])
 
     def _route(self, contents: Sequence[tuple[Lane, int]]) -> Route:
-        fold_up: list[Transfer] = []
-        fold_down: list[Transfer] = []
-        copy_up: list[Transfer] = []
-        copy_down: list[Transfer] = []
-        hops: list[tuple[list[Transfer], list[Transfer]]] = [([], []) for _ in self._hops]
-        owned: list[Transfer] = []
+        fold: tuple[list[Transfer], list[Transfer]] = [], []  # its sends and its receives
+        copy: tuple[list[Transfer], list[Transfer]] = [], []
+        hops: list[tuple[list[Transfer], list[Transfer]]]
+        hops = [([], []) for _ in self._addresses(None)]
         offset = primary = 0
         for lane, length in contents:
-            end = round_up(offset + length, CUT_ALIGNMENT)
-            if self._speaks_for(lane):
+            end, path = round_up(offset + length, CUT_ALIGNMENT), self._path(lane.part)
+            if is_primary := self._speaks_for(lane):
                 primary = end
-                owned += _transfers(self._owned, lane, offset, length)
-                others = (shard for shard in lane.holders[self._own] if shard != self._shard)
-                copies = [(self._domain[shard], offset, length) for shard in others]
-                copy_down += copies
-                fold_down += copies if lane.partial else []
-                for (up, down), (up_shares, down_shares) in zip(hops, self._hops, strict=True):
-                    up += _transfers(up_shares, lane, offset, length)
-                    down += _transfers(down_shares, lane, offset, length)
+                others = [shard for shard in lane.holders[self._own] if shard != self._shard]
+                for (sends, receives), (to, of) in zip(
+                    hops, self._addresses(lane.part), strict=True
+                ):
+                    sends += _transfers(to, lane, offset, length)
+                    receives += _transfers(of, lane, offset, length)
             else:
-                copy = (self._domain[lane.primaries[self._own]], offset, length)
-                copy_up.append(copy)
-                fold_up += [copy] if lane.partial else []
+                others = [lane.primaries[self._own]]
+            copies = [(self._domain[shard], offset, length) for shard in others]
+            fold[is_primary].extend(copies if lane.partial and path.folds else [])
+            copy[not is_primary].extend(copies if path.copies else [])
             offset = end
-        phases = [SyncPhase(up, down, adds=True) for up, down in [(fold_up, fold_down), *hops]]
-        if hops and not self._has_hub:
+        (owned, _), adding = hops.pop(), len(self._path(None).adds)
+        phases = [SyncPhase(*each, adds=True) for each in [fold, *hops[:adding]]]
+        if adding and not self._has_hub:
             phases[-1] = replace(phases[-1], finishes=True)
         if self._has_hub:
             phases.append(SyncPhase(all_reduce=primary if self.hub else 0))
-        phases += [SyncPhase(down, up) for up, down in [*reversed(hops), (copy_up, copy_down)]]
+        phases += [SyncPhase(*each) for each in [*hops[adding:], copy]]
         return Route(offset, primary, tuple(phases), tuple(each[1:] for each in owned))
 
 
-def _transfers(
-    shares: list[tuple[int, int, int, int]], lane: Lane, offset: int, length: int
-) -> Iterator[Transfer]:
+def _transfers(shares: list[Address], lane: Lane, offset: int, length: int) -> Iterator[Transfer]:
     grains = -(-length // CUT_ALIGNMENT)
     for first_rank, degree_index, start, stop in shares:
         begin = grains * start // WHOLE * CUT_ALIGNMENT

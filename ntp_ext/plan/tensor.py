@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from math import prod
 
 from ntp_ext.plan.axis import Axis
-from ntp_ext.plan.place import Chunks
+from ntp_ext.plan.place import Chunks, Parts
+from ntp_ext.plan.stripes import Stripes
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class TensorSpec:
         transposed: The plain torch module stores the transpose of `shape`.
         layers: In a model with stages, those that use it: two for a tied embedding. A group that
             has none of them holds an empty shard. With no layers, every group holds it.
+        stripes: For a sharded optimizer's state. A shard is then flat, and has only its group's
+            parts. Intervals are of the striped order.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +32,7 @@ class TensorSpec:
     partial: bool = False
     transposed: bool = False
     layers: tuple[int, ...] = ()
+    stripes: Stripes | None = None
 
     def __post_init__(self) -> None:
         if self.axes and sum(axis.size for axis in self.axes) != self.shape[0]:
@@ -64,8 +68,15 @@ class TensorSpec:
             start += axis.size
         return rows
 
-    def intervals(self, degree: int, shard: int, chunks: Chunks | None = None) -> list[range]:
+    def intervals(
+        self, degree: int, shard: int, chunks: Chunks | None = None, parts: Parts | None = None
+    ) -> list[range]:
         """Return a shard's intervals of the flattened tensor, which it stores end to end."""
+        plain = self.plain_intervals(degree, shard, chunks)
+        return self.stripes.intervals(plain, parts) if self.stripes else plain
+
+    def plain_intervals(self, degree: int, shard: int, chunks: Chunks | None) -> list[range]:
+        """Return a shard's intervals as if there were no stripes."""
         if not self.is_in(chunks):
             return []
         if not self.axes:
@@ -77,10 +88,16 @@ class TensorSpec:
         """Name an interval as the user of the plain model would."""
         if len(interval) == self.numel:
             return "all"
+        if self.stripes:
+            return f"some of part {self.stripes.part_at(interval.start)}"
         width, lines = self.row_numel, "columns" if self.transposed else "rows"
         return f"{lines} {interval.start // width} to {(interval.stop - 1) // width}"
 
-    def local_shape(self, degree: int, shard: int, chunks: Chunks | None = None) -> tuple[int, ...]:
+    def local_shape(
+        self, degree: int, shard: int, chunks: Chunks | None = None, parts: Parts | None = None
+    ) -> tuple[int, ...]:
+        if self.stripes:
+            return (sum(map(len, self.intervals(degree, shard, chunks, parts))),)
         if not self.is_in(chunks):
             return (0, *self.shape[1:])
         if not self.axes:

@@ -6,12 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from ntp_ext.layers.sharded import Shard
 from ntp_ext.plan import SyncPlan, fill_buckets
 from ntp_ext.plan.place import Chunks
 from ntp_ext.plan.sync import holders_of
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
 
 
 def bucket_members(
@@ -28,7 +33,7 @@ def bucket_members(
 
     kinds = defaultdict(list)
     for index in sorted(range(len(shards)), key=earliness, reverse=True):
-        kinds[shards[index].parameter.dtype].append(index)
+        kinds[gradient_dtype(shards[index].parameter)].append(index)
     buckets = [
         bucket
         for order in kinds.values()
@@ -36,6 +41,18 @@ def bucket_members(
         for bucket in fill_buckets(specs, run, degree, numel)
     ]
     return sorted(buckets, key=lambda bucket: earliness(bucket[-1]), reverse=True)
+
+
+def bucket_views(
+    shards: Sequence[Shard], plan: SyncPlan, buffers: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    """Give each shard's place in its bucket, with a version counter of its own."""
+    return {
+        index: buffer.narrow(0, offset, parameter.numel()).view(parameter.shape).data
+        for (offsets, _, _), buffer in zip(plan.buckets, buffers, strict=True)
+        for index, offset in offsets.items()
+        for parameter in [shards[index].parameter]
+    }
 
 
 class Buckets:
@@ -49,12 +66,7 @@ class Buckets:
     def __init__(self, shards: Sequence[Shard], plan: SyncPlan, buffers: list[Tensor]) -> None:
         self._shards = shards
         self.buffers = buffers
-        self.views: dict[int, Tensor] = {}
-        for (offsets, _, _), buffer in zip(plan.buckets, buffers, strict=True):
-            for index, offset in offsets.items():
-                parameter = shards[index].parameter
-                view = buffer.narrow(0, offset, parameter.numel()).view_as(parameter)
-                self.views[index] = view.data  # with a version counter of its own
+        self.views = bucket_views(shards, plan, buffers)
         self.sealed: dict[int, tuple[int, bool]] = {}
         self._summed: dict[int, int] = {}  # the versions of the last step's results
 

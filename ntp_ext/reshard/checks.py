@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ ABSTAIN = -(2**62)
 GRADIENT_TOLERANCE = 0.05  # far above what nondeterministic kernels cause, far below a partial sum
 
 
-def check_parameters(shards: Sequence[Shard], job: Job) -> None:
+def check_parameters(shards: Sequence[Shard], job: Job, gathered: Container[Tensor]) -> None:
     if not any(shard.parameter.requires_grad for shard in shards):
         raise ValueError("the model has no trainable parameter")
     if job.launched.has_stages and not any(shard.spec.layers for shard in shards):
@@ -26,7 +26,7 @@ def check_parameters(shards: Sequence[Shard], job: Job) -> None:
             continue
         if parameter.dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"{name} is {parameter.dtype}; only float32 and bfloat16 are synced")
-        if not parameter.is_contiguous():
+        if not parameter.is_contiguous() and parameter not in gathered:
             raise ValueError(f"{name} is not contiguous, as its gradient will be")
 
 
@@ -84,7 +84,7 @@ def _checksums(shard: Shard, job: Job, abstains: bool) -> Iterator[tuple[Tensor,
 
 
 def bit_sum(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().reshape(-1)
+    flat = tensor.detach().contiguous().view(-1)
     words = flat.view(torch.int16 if flat.element_size() > 1 else torch.int8) if len(flat) else flat
     # In pieces, since the sum makes a 64-bit copy of its input.
     return torch.stack([piece.sum(dtype=torch.int64) for piece in words.split(1 << 22)]).sum()

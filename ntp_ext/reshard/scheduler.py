@@ -16,11 +16,12 @@ from ntp_ext.comm import Job, Refusal
 from ntp_ext.comm.tracing import traced
 from ntp_ext.layers.sharded import shards_of
 from ntp_ext.plan import Grouping, plan_sync
-from ntp_ext.plan.sync import chunk_size, plan_staged_sync
-from ntp_ext.reshard.buckets import Buckets, bucket_members
+from ntp_ext.plan.sync import chunk_size, plan_sharded_sync, plan_staged_sync
+from ntp_ext.reshard.buckets import Buckets, bucket_members, gradient_dtype
 from ntp_ext.reshard.checks import check_copies, check_parameters, differs_in_replica
 from ntp_ext.reshard.commit import Sums, Terms, sum_over_ranks
 from ntp_ext.reshard.executor import SyncExecutor
+from ntp_ext.reshard.gather import WeightGather
 from ntp_ext.reshard.pacing import RoundPacer
 
 BUCKET_BYTES = 64 << 20
@@ -43,6 +44,12 @@ class SyncResult:
     figures: tuple[float, ...] = ()
     sums: Sums = field(default_factory=dict, compare=False, repr=False)
 
+    def clipping(self, max_grad_norm: float | None) -> float:
+        """Give the factor that clips the gradients, as torch's `clip_grad_norm_` does."""
+        if max_grad_norm is None or not math.isfinite(self.grad_norm):
+            return 1.0
+        return min(max_grad_norm / (self.grad_norm + 1e-6), 1.0)
+
 
 class ReshardScheduler:
     """Sums a model's gradients over all replicas while backward runs.
@@ -58,6 +65,7 @@ class ReshardScheduler:
         max_sms: The most of a GPU that one of the sync's kernels may take.
         grouping: `ntp_ext.plan.Grouping` to use in place of the planner's choice.
         verify: Compare the ranks' settings, parameters and weights first.
+        gather: With it, only an element's keepers get its sum. `Elastic` passes one.
 
     Attributes:
         synced: The trainable parameters.
@@ -74,16 +82,20 @@ class ReshardScheduler:
         max_sms: int = 32,
         grouping: Grouping | None = None,
         verify: bool = True,
+        gather: WeightGather | None = None,
     ) -> None:
+        striped = gather.specs if gather else {}
         with job.control.all_or_none("ReshardScheduler") if verify else nullcontext():
             shards = shards_of(model, job)
-            check_parameters(shards, job)
+            check_parameters(shards, job, striped)
             if wire_dtype not in (torch.float32, torch.bfloat16):
                 raise ValueError(f"wire_dtype must be float32 or bfloat16, not {wire_dtype}")
             if bucket_bytes < 1:
                 raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
             if grouping and job.launched.has_stages:
                 raise ValueError("a job with stages takes no grouping, as it has one for each cut")
+            if grouping and gather:
+                raise ValueError("a job with a sharded optimizer takes no grouping")
             if grouping and grouping.layout != job.layout:
                 raise ValueError(f"the grouping is for layout {grouping.layout}, not {job.layout}")
         if verify:
@@ -101,17 +113,23 @@ class ReshardScheduler:
         self._job = job
         self._known = {shard.parameter: shard.parameter.requires_grad for shard in shards}
         self.synced = [shard for shard in shards if shard.parameter.requires_grad]
-        specs, numel = [shard.spec for shard in self.synced], max(bucket_bytes // 4, 1)
+        specs = [striped.get(parameter, spec) for _, parameter, spec in self.synced]
+        numel = max(bucket_bytes // 4, 1)
         self._members = bucket_members(self.synced, job.cuts, max(job.layout.degrees), numel)
         # A rank has only its stage's share of the rounds.
         chunk = chunk_size(specs, min(job.layout.degrees) * max(job.layout.stages), numel)
         if grouping:
             plan = plan_sync(specs, self._members, grouping, job.rank, chunk)
+        elif gather:
+            plan = plan_sharded_sync(specs, self._members, job.layout, job.groups, job.rank, chunk)
         else:
             plan = plan_staged_sync(specs, self._members, job.layout, job.cuts, job.rank, chunk)
-        self._plan, self._wire_dtype = plan, wire_dtype
-        dtypes = [self.synced[members[0]].parameter.dtype for members in self._members]
-        self._executor = SyncExecutor(plan, dtypes, job, wire_dtype, max_sms)
+        self._plan, self._wire_dtype, self._gather = plan, wire_dtype, gather
+        dtypes = [gradient_dtype(self.synced[members[0]].parameter) for members in self._members]
+        loan = gather.plan(numel, chunk) if gather else 0
+        self._executor = SyncExecutor(plan, dtypes, job, wire_dtype, max_sms, loan)
+        if gather:
+            gather.borrow(self._executor)
         self._buckets = Buckets(self.synced, plan, self._executor.buckets)
         self._pacer = RoundPacer(self._executor, job)
 
@@ -141,6 +159,11 @@ class ReshardScheduler:
     def network_bytes(self) -> int:
         """Give what this rank sends out of its domain in one sync, by its plan."""
         return round(self._plan.network_numel * self._wire_dtype.itemsize)
+
+    def sums(self, result: SyncResult) -> dict[Tensor, Tensor]:
+        """Give the summed gradients by parameter, between `commit` and `accept`."""
+        used = self._buckets.views.keys() - result.unused
+        return {self.synced[index].parameter: self._buckets.views[index] for index in used}
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -223,10 +246,8 @@ class ReshardScheduler:
         """Hand the summed gradients to their parameters, and clip them. It does not communicate."""
         self._buckets.hand_over(set(result.unused))
         self._launched = 0
-        if max_grad_norm is not None and math.isfinite(result.grad_norm):
-            scale = max_grad_norm / (result.grad_norm + 1e-6)  # as torch's clip_grad_norm_
-            if scale < 1:
-                torch._foreach_mul_(self._buckets.buffers, scale)
+        if (scale := result.clipping(max_grad_norm)) < 1:
+            torch._foreach_mul_(self._buckets.buffers, scale)
 
     def close(self) -> None:
         """Remove the hooks and release the communicators. All ranks call this, or none."""
@@ -236,12 +257,15 @@ class ReshardScheduler:
             del vars(self._model)["_reshard_scheduler"]
             self.on_sync = None
             self._pacer.stop()
+            if self._gather:
+                self._gather.close()
             self._executor.close()
 
     def __deepcopy__(self, _: object) -> None:
         """Give a copy of the model no scheduler."""
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
+        self._reclaim_buckets()
         self._buckets.attach(index, accumulated=True)
         if not self._syncing:
             return
@@ -253,6 +277,10 @@ class ReshardScheduler:
             self._seal(index)
         self._pacer.offer(self._ready_rounds())
 
+    def _reclaim_buckets(self) -> None:
+        if self._gather:
+            self._gather.finish()
+
     def _ready_rounds(self) -> int:
         # In one fixed order on all ranks, whatever order the hooks fire in.
         for members in self._members[self._launched :]:
@@ -263,6 +291,7 @@ class ReshardScheduler:
 
     def _seal_rest(self, indices: Iterable[int]) -> None:
         """Count gradients that have not come as complete."""
+        self._reclaim_buckets()
         for index in set(indices) - self._buckets.sealed.keys():
             self._buckets.attach(index, accumulated=False)
             self._seal(index)

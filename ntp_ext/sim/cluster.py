@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ntp_ext.plan.profile import EXPONENT, MAX_DEGREE
+from ntp_ext.plan.profile import EXPONENT, MAX_DEGREE, state_width
 from ntp_ext.plan.ranges import require
 
 MAX_GPUS = 1 << 22
@@ -24,6 +24,8 @@ class Cluster:
     pp: int = 1
     local_batch: int = 8
     seq_len: int = 16384
+    optimizer_copies: int = 0
+    weight_dtype: str = "fp32"
 
     def __post_init__(self) -> None:
         require("gpus", self.gpus, 1, MAX_GPUS)
@@ -61,6 +63,11 @@ class Cluster:
     @property
     def replicas(self) -> int:
         return self.groups // self.pp
+
+    @property
+    def state_width(self) -> float:
+        """Give the bytes of state for a parameter in each replica, under AdamW."""
+        return state_width("adamw", self.replicas, self.optimizer_copies, self.weight_dtype)
 
     @property
     def idle_gpus(self) -> int:

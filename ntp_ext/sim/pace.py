@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ntp_ext.plan.profile import STATE_BYTES, Profile
+from ntp_ext.plan.profile import Profile
 from ntp_ext.plan.ranges import require
 from ntp_ext.sim.cluster import FLOPS, Cluster, Costs
 from ntp_ext.sim.damage import Damage
@@ -71,7 +71,7 @@ class Pacing:
     def __init__(
         self, cluster: Cluster, model: Profile, costs: Costs, room: int | None = None
     ) -> None:
-        layers, tp, pp, width = model.layers, cluster.tp, cluster.pp, STATE_BYTES["adamw"]
+        layers, tp, pp, width = model.layers, cluster.tp, cluster.pp, cluster.state_width
         if pp > layers:
             raise ValueError(f"`pp` {pp} is more than the model's {layers} layers")
         require("min_tp", costs.min_tp, 1, tp)

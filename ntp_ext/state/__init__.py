@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from ntp_ext.state.chain import ChainedOptimizer
 from ntp_ext.state.training import TrainingState
 
-__all__ = ["Checkpoints", "TrainingState"]
+__all__ = ["ChainedOptimizer", "Checkpoints", "TrainingState"]
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,9 @@ def make_room(tensors: ShardedTensors, plan: Migration, target: Slot, me: int, r
     """
     slots = [target, *(slot for _, slot in tensors.holding.runs if slot)]
     both = tuple(chunk for slot in slots for chunk in slot.chunks or ())
-    if not target.chunks or me not in plan.movers or tensors.bytes_at(target.degree, both) <= room:
+    if not target.chunks or me not in plan.movers:
+        return
+    if tensors.bytes_at(target.degree, both, len(target.parts or ())) <= room:
         return
     entries = tensors.entries()
     kept = {layer for chunk in target.chunks for layer in range(*chunk)}
@@ -62,7 +64,7 @@ def migrate(
     )
     group = member.epoch.connect(control.part(range(len(workers))), backend)
     entries, moves = tensors.entries(), me in plan.movers
-    widths = [tensors.tensor(entry).element_size() for entry in entries]
+    widths = [tensors.dtype(entry).itemsize for entry in entries]
 
     def run(bucket: range) -> None:
         sends, receives = [], []

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ntp_ext.comm import Job
+from ntp_ext.state.chain import name_of
 from ntp_ext.state.codec import decode, dtype_name, dtype_of, encode
 from ntp_ext.state.objects import LoopObjects, Snapshot
 from ntp_ext.state.tensors import ShardedTensors, is_sharded
@@ -24,6 +25,7 @@ class TrainingState:
     Args:
         others: The models that are not trained, by name.
         objects: Whatever else has a state dict.
+        copies, weight_dtype: As for `Masters`.
 
     Attributes:
         steps: The steps that it is the result of.
@@ -40,13 +42,15 @@ class TrainingState:
         job: Job,
         others: Mapping[str, nn.Module] = {},
         objects: Mapping[str, Any] = {},
+        copies: int | None = None,
+        weight_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.model = model
         self.models = [model, *others.values()]
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.objects = LoopObjects(objects, optimizer)
-        self.tensors = ShardedTensors(model, optimizer, others, job)
+        self.tensors = ShardedTensors(model, optimizer, others, job, copies, weight_dtype)
         self.device = job.device
         self.steps = 0
         self.last: dict[str, Any] = {}
@@ -127,7 +131,8 @@ class TrainingState:
         }
         for group, options in zip(loaded["param_groups"], decode(metadata["groups"]), strict=True):
             group.update(options)
-        optimizer.load_state_dict(loaded)
+        with self.tensors.masters.as_parameters():  # torch gives the state their type
+            optimizer.load_state_dict(loaded)
         if self.lr_scheduler:
             self.lr_scheduler.load_state_dict(decode(metadata["schedule"]))
         self.objects.adopt(_snapshot_in(metadata))
@@ -148,10 +153,11 @@ class TrainingState:
         groups = {p: index for index, g in enumerate(optimizer.param_groups) for p in g["params"]}
         facts: dict[str, object] = {}
         for name, parameter, spec in self.tensors.shards:
-            facts[f"the parameter {name}"] = f"{dtype_name(parameter.dtype)}{[*spec.plain_shape]}"
+            dtype = torch.float32 if parameter in self.tensors.masters.specs else parameter.dtype
+            facts[f"the parameter {name}"] = f"{dtype_name(dtype)}{[*spec.plain_shape]}"
         for name, buffer in self._model_buffers().items():
             facts[f"the buffer {name}"] = f"{dtype_name(buffer.dtype)}{[*buffer.shape]}"
-        facts["the optimizer"] = type(optimizer).__name__
+        facts["the optimizer"] = name_of(optimizer)
         facts["the lr_scheduler"] = self.lr_scheduler and type(self.lr_scheduler).__name__
         return facts | {f"the optimizer's group for {names[p]}": i for p, i in groups.items()}
 

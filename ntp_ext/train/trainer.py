@@ -37,7 +37,7 @@ class Trainer:
     Args:
         micro_batch: The most samples in one forward pass. By default, a replica's share at launch,
             or with stages, so much of it as gives each stage four micro-batches.
-        compute_dtype: bfloat16 runs forward under autocast. Weights and gradients stay fp32.
+        compute_dtype: bfloat16 runs forward under autocast. Gradients stay fp32.
         balance: May also be "elastic", which leaves what a slow replica cannot take for the next
             step, and needs `run`.
         loss_fn: `loss_fn(model, samples)` gives the summed loss of some samples, alone or with a
@@ -71,6 +71,9 @@ class Trainer:
         loss_fn: LossFn | None = None,
         count_fn: Callable[[Batch], int] | None = None,
         reshard: Mapping[str, Any] | None = None,
+        optimizer_copies: int | None = None,
+        weight_dtype: torch.dtype = torch.float32,
+        overlap_gather: bool = False,
         assume_elementwise: bool = False,
     ) -> None:
         self.model = model
@@ -84,6 +87,8 @@ class Trainer:
                 raise ValueError(f"micro_batch must be positive or None, not {micro_batch}")
             if compute_dtype not in (torch.float32, torch.bfloat16):
                 raise ValueError(f"compute_dtype must be float32 or bfloat16, not {compute_dtype}")
+            if (weight_dtype, compute_dtype) == (torch.bfloat16, torch.float32):
+                raise ValueError("bfloat16 weights need compute_dtype=torch.bfloat16")
             self._loss, self._count = choose_objective(model, loss_fn, count_fn)
         self._elastic = Elastic(
             model,
@@ -102,6 +107,9 @@ class Trainer:
             check_every=check_every,
             hang_timeout=hang_timeout,
             reshard=reshard,
+            optimizer_copies=optimizer_copies,
+            weight_dtype=weight_dtype,
+            overlap_gather=overlap_gather,
             assume_elementwise=assume_elementwise,
             settings={"micro_batch": micro_batch, "compute_dtype": compute_dtype},
         )

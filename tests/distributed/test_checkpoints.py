@@ -187,8 +187,8 @@ def test_a_checkpoint_of_another_run_is_refused(saved, options, message):
 
 
 def test_a_later_format_is_refused_and_not_passed_over(saved):
-    edit_the_manifest('"format": 1', '"format": 2')(saved / "step-00000003")
-    with pytest.raises(Refusal, match=r"has format 2.*upgrade"):
+    edit_the_manifest('"format": 1', '"format": 3')(saved / "step-00000003")
+    with pytest.raises(Refusal, match=r"has format 3.*upgrade"):
         resume_alone(saved)
 
 

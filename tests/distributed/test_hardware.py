@@ -19,7 +19,7 @@ from ntp_ext import PowerBoost
 from ntp_ext.comm import JobFailure, Refusal
 from ntp_ext.control import JobStore, StoreError
 from ntp_ext.control.membership import MembershipLog
-from ntp_ext.elastic import recovery
+from ntp_ext.elastic import relocation
 from ntp_ext.launch.hardware import watch_gpu
 from ntp_ext.launch.supervisor import Supervisor
 from ntp_ext.launch.worker import WorkerSpec
@@ -61,13 +61,13 @@ def fall_off_the_bus_in_a_kernel(job):
 
 def train_between_polls(job, *arguments, **options):
     """No monitor looks of its own accord. The outcome has the workers of each whole migration."""
-    migrate, crews = recovery.migrate, []
+    migrate, crews = relocation.migrate, []
 
     def note_crew(state, plan, *rest):
         migrate(state, plan, *rest)
         crews.append(sorted(plan.participants))
 
-    with patch.object(health, "POLL_SECONDS", 3600), patch.object(recovery, "migrate", note_crew):
+    with patch.object(health, "POLL_SECONDS", 3600), patch.object(relocation, "migrate", note_crew):
         outcome = train(job, *arguments, **options)
     outcome.crews, outcome.started = crews, job.member.store.numbered()
     return outcome

@@ -9,7 +9,7 @@ from faults import Fault, assert_as_if_nothing_happened, train
 from oracle import batches
 
 from ntp_ext.comm import CommunicationError
-from ntp_ext.elastic import recovery
+from ntp_ext.elastic import relocation
 from ntp_ext.elastic.memory import MemoryGauge
 
 GIB = 1 << 30
@@ -42,7 +42,7 @@ def train_on_gpu(job, data, faults, activations, connected_since, joins):
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **figures))
         gauge = lambda state, job, *rest: MemoryGauge(state, OnGpu(job), *rest)  # noqa: E731
-        stack.enter_context(patch.object(recovery, "MemoryGauge", gauge))
+        stack.enter_context(patch.object(relocation, "MemoryGauge", gauge))
         return train(job, data, faults, joins=joins)
 
 

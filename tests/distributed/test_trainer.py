@@ -148,7 +148,8 @@ def alone():
     ("make", "message"),
     [
         (lambda model: torch.optim.Adafactor(model.parameters()), "Adafactor is not known"),
-        (lambda model: torch.optim.Muon([model.lm_head.weight]), "Muon is not known"),
+        (lambda model: ntp_ext.ChainedOptimizer(Custom(model.parameters())), "Custom is not known"),
+        (lambda model: [torch.optim.SGD(model.parameters())], "join several in a Chained"),
         (lambda model: torch.optim.LBFGS(model.parameters()), "LBFGS is not known"),
         (lambda model: Custom(model.parameters()), "assume_elementwise"),
         (lambda model: torch.optim.AdamW(model.parameters(), fused=True), "fused optimizer on CPU"),

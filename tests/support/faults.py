@@ -29,8 +29,11 @@ from ntp_ext.checkpoint import saving
 from ntp_ext.comm import CommunicationError, Job
 from ntp_ext.comm.communicator import Communicator
 from ntp_ext.control.membership import Event
-from ntp_ext.elastic import recovery
+from ntp_ext.elastic import recovery, relocation
+from ntp_ext.elastic.muon import ShardedMuon
 from ntp_ext.native.executor import RoundExecutor
+from ntp_ext.reshard.gather import WeightGather
+from ntp_ext.state.masters import Masters
 from ntp_ext.state.tensors import ShardedTensors
 
 LARGE = {"hidden": 512, "ffn": 6001, "layers": 1}  # a rank's share of a matrix takes megabytes
@@ -148,7 +151,7 @@ class Script:
         in_first_block = next(p for name, p in model.named_parameters() if ".0.mlp." in name)
         in_first_block.register_hook(lambda _: self.reach("backward"))
         optimizer.register_step_pre_hook(lambda *_: self.reach("optimizer"))
-        commit, migrate = ntp_ext.ReshardScheduler.commit, recovery.migrate
+        commit, migrate = ntp_ext.ReshardScheduler.commit, relocation.migrate
 
         def commit_and_reach(*arguments, **options):
             self.reach("commit")
@@ -166,11 +169,15 @@ class Script:
         stack = ExitStack()
         for each in (
             patch.object(ntp_ext.ReshardScheduler, "commit", commit_and_reach),
-            patch.object(recovery, "migrate", note_migration),
+            patch.object(relocation, "migrate", note_migration),
             self.before(
                 Communicator, "exchange", lambda: "fetch" if self.migrating else "exchange"
             ),
             self.before(RoundExecutor, "run", "sync"),
+            self.before(ShardedMuon, "_exchange", "orthogonalize"),
+            self.before(Masters, "offer", "updated"),
+            self.before(WeightGather, "_release", "gather"),
+            self.before(Masters, "land", "land"),
             self.before(ShardedTensors, "recut", "repack"),
             self.before(recovery.Recovery, "_report", "quorum"),
             self.before(Job, "take_place", "connect"),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from math import ceil
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +16,7 @@ from ntp_ext.plan import Layout, forecast
 from ntp_ext.plan.activations import Run
 from ntp_ext.plan.memory import Footprint, Gpu, Memory, suggest
 from ntp_ext.plan.place import Chunks
-from ntp_ext.plan.profile import MAX_DEGREE, STATE_BYTES, Profile
+from ntp_ext.plan.profile import MAX_DEGREE, MOMENT_BYTES, Profile, state_width
 from ntp_ext.plan.ranges import require
 from ntp_ext.plan.stages import check_stages
 
@@ -52,7 +53,11 @@ def plan(
         bool, typer.Option(help="Split activations between layers by token.")
     ] = False,
     recompute: Annotated[bool, typer.Option(help="Run each block again in backward.")] = False,
-    optimizer: Annotated[str, typer.Option(help="adamw or sgd.")] = "adamw",
+    optimizer: Annotated[str, typer.Option(help="adamw, sgd or muon.")] = "adamw",
+    optimizer_copies: Annotated[
+        int, typer.Option(help="Domains that keep its state.", show_default="all replicas")
+    ] = 0,
+    weight_dtype: Annotated[str, typer.Option(help="fp32, or bf16 with masters.")] = "fp32",
     gpu_memory: Annotated[float, typer.Option(help="GiB that a GPU has.")] = 80,
     reserve: Annotated[
         float | None,
@@ -75,7 +80,10 @@ def plan(
         require("gpu_memory", gpu_memory, 0, 1 << 20)
         require("reserve", reserve or 0, 0, gpu_memory)
         require("domain_size", domain_size, 1, MAX_DEGREE)
-        for flag, value, choices in ("optimizer", optimizer, STATE_BYTES), ("dtype", dtype, DTYPES):
+        for flag, value, choices in (
+            ("optimizer", optimizer, MOMENT_BYTES),
+            ("dtype", dtype, DTYPES),
+        ):
             if value not in choices:
                 raise ValueError(f"--{flag} must be {' or '.join(choices)}, not {value!r}")
         profile = answers.load_profile(model)
@@ -83,7 +91,8 @@ def plan(
         check_stages(profile.layers, max(layout.stages), interleave)
 
         run = Run(seq_len or SEQ_LEN, dtype, sequence_parallel, recompute, interleave, micro_batch)
-        gpu, width = Gpu(gpu_memory * GIB, (reserve or 0) * GIB), STATE_BYTES[optimizer]
+        gpu = Gpu(gpu_memory * GIB, (reserve or 0) * GIB)
+        width = state_width(optimizer, len(layout.stages), optimizer_copies, weight_dtype)
         room = gpu.memory - (gpu.memory / 4 if reserve is None else gpu.reserve)
         cuts = forecast.cuts(profile, layout, interleave)
         lags = forecast.lags(profile, layout, interleave, seq_len or 0)
@@ -148,7 +157,7 @@ def _read_layout(text: str, pp: int | None) -> Layout:
 
 
 def _shards(
-    profile: Profile, degree: int, groups: set[tuple[int, Chunks]], layer: int, width: int
+    profile: Profile, degree: int, groups: set[tuple[int, Chunks]], layer: int, width: float
 ) -> list[dict[str, Any]]:
     """Describe each shard of a degree, in the stage where it has the most parameters."""
     held = {cut.name: cut.held(degree) for cut in profile.cuts[layer]}
@@ -157,7 +166,7 @@ def _shards(
         {
             "holds": {name: [own[shard].start, own[shard].stop] for name, own in held.items()},
             "parameters": numel,
-            "state_bytes": numel * width,
+            "state_bytes": ceil(numel * width),
         }
         for shard, numel in enumerate(map(max, zip(*stages, strict=True)))
     ]

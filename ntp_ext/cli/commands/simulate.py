@@ -15,7 +15,7 @@ from ntp_ext.cli.render.answers import GIB, JsonOption, ModelOption, PlotOption
 from ntp_ext.cli.render.goodput import describe, title_of
 from ntp_ext.plan.activations import Run
 from ntp_ext.plan.memory import Gpu, Memory
-from ntp_ext.plan.profile import STATE_BYTES, Profile
+from ntp_ext.plan.profile import Profile
 from ntp_ext.plan.ranges import require
 from ntp_ext.sim import Cluster, Costs, Rates, Replay, Result, Simulation, read_trace
 from ntp_ext.sim.goodput import DEFAULT_POLICY
@@ -48,6 +48,10 @@ def simulate(
     seq_len: Annotated[int, _option(JOB, "Tokens in a sample.")] = Cluster.seq_len,
     min_tp: Annotated[int, _option(JOB, "A group below this degree idles.")] = Costs.min_tp,
     gpu_memory: Annotated[float, _option(JOB, "GiB that a GPU has.")] = 80,
+    optimizer_copies: Annotated[
+        int, _option(JOB, "Domains that keep the optimizer's state.", "all replicas")
+    ] = Cluster.optimizer_copies,
+    weight_dtype: Annotated[str, _option(JOB, "fp32, or bf16 with masters.")] = "fp32",
     memory_limit: Annotated[
         float | None, _option(JOB, "GiB of state for a rank.", "what the activations leave")
     ] = None,
@@ -114,7 +118,7 @@ def simulate(
         answers.check_plot(plot)
         _refuse_unused_flags(context)
         size = tp if domain_size is None else domain_size
-        cluster = Cluster(gpus, size, tp, pp, local_batch, seq_len)
+        cluster = Cluster(gpus, size, tp, pp, local_batch, seq_len, optimizer_copies, weight_dtype)
         costs = Costs(**{field.name: context.params[field.name] for field in fields(Costs)})
         fractions: list[float] = []
         source: Rates | Replay | None = None
@@ -221,7 +225,7 @@ def _memory(
     """Say whether a healthy job fits at its leanest, and how much room its state has."""
     require("gpu_memory", gpu_memory, 0, 1 << 20)
     run = Run(cluster.seq_len, sequence_parallel=True, recompute=True, interleave=interleave)
-    gpu, width = Gpu(gpu_memory * GIB), STATE_BYTES["adamw"]
+    gpu, width = Gpu(gpu_memory * GIB), cluster.state_width
     stages = Memory(profile, run, width).stages([cluster.tp] * cluster.pp, cluster.local_batch, 1)
     fits, state = gpu.fits(stages), max(stage.state_bytes for stage in stages)
     # A stage has what its own activations leave, so the fullest has at least what it holds.

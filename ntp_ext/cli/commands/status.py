@@ -15,7 +15,6 @@ from ntp_ext.cli.commands import OptionalJobArgument, StoreOption
 from ntp_ext.cli.errors import one_line_errors
 from ntp_ext.cli.render.answers import JsonOption, printable
 from ntp_ext.console import time_of_day
-from ntp_ext.plan import Layout
 from ntp_ext.plan.place import describe_chunks
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ def _gather(remote: "Remote") -> dict[str, Any]:
         "workers": [worker._asdict() for worker in state.workers],
         "deaths": remote.log.deaths(),
         "death_times": [event.time for event in remote.log.events if event.kind == "died"],
-        "at_risk": len(Layout.of(state.tp).stages) == 1,
+        "at_risk": state.copies == 1,
     }
 
 
@@ -70,7 +69,7 @@ def _describe(answer: dict[str, Any]) -> Iterator[str | Table]:
         yield "there is no checkpoint yet"
     if answer["at_risk"]:
         outcome = "goes back to that checkpoint" if checkpoint else "ends the job"
-        yield f"warning: there is only one copy of the state, so one more death {outcome}"
+        yield f"warning: there is only one copy of some state, so one more death {outcome}"
     places = ["replica", *["stage", "group", "layers"] * ("/" in answer["launched"]), "shard"]
     table = Table("worker", *places, "host", "local rank", "pid", box=None)
     for each in answer["workers"]:

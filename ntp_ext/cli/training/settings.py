@@ -62,8 +62,9 @@ class ModelSettings:
         None, "A branch, tag or commit of a --model on the Hub.", shown="main"
     )
     from_scratch: bool = setting(False, "Take only the config and tokenizer of --model.")
-    dtype: str | None = setting(
-        None, "Of the computation. Weights stay fp32.", shown="bf16 on a GPU", choices=DTYPES
+    dtype: str | None = setting(None, "Of the computation.", shown="bf16 on a GPU", choices=DTYPES)
+    weight_dtype: str = setting(
+        "fp32", "bf16 needs --optimizer-copies, and keeps fp32 masters there.", choices=DTYPES
     )
     export_dtype: str = setting("fp32", "Of OUT/model.", choices=(*DTYPES, "fp16"))
 
@@ -92,7 +93,15 @@ class DataSettings:
 class OptimizerSettings:
     """Says how the weights are updated."""
 
-    optimizer: str = setting("adamw", "The algorithm.", choices=("adamw", "sgd"), fixed=True)
+    optimizer: str = setting(
+        "adamw",
+        "The algorithm. muon is for the hidden matrices, with adamw for the rest.",
+        choices=("adamw", "sgd", "muon"),
+        fixed=True,
+    )
+    optimizer_copies: int = setting(
+        0, "Shard its state, with copies in so many domains.", shown="0, for all replicas", least=0
+    )
     lr: float = setting(
         FINE_TUNING_LR,
         "The peak learning rate.",
@@ -269,6 +278,8 @@ class Settings(
             raise ValueError("--min-lr is for --lr-schedule cosine, and must be at most --lr")
         if (self.lr_schedule, self.balance, self.steps) == ("cosine", "elastic", None):
             raise ValueError("--lr-schedule cosine needs --steps, as an elastic pass takes more")
+        if self.weight_dtype == "bf16" and (not self.optimizer_copies or self.dtype == "fp32"):
+            raise ValueError("--weight-dtype bf16 needs --optimizer-copies, and --dtype bf16")
         if self.tensorboard and not find_spec("tensorboard"):
             raise ValueError("--tensorboard needs that package: pip install tensorboard")
 

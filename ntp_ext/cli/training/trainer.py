@@ -14,6 +14,7 @@ from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.cli.training.settings import OptimizerSettings, Settings
 from ntp_ext.comm import Job
 from ntp_ext.metrics import Change, Metrics
+from ntp_ext.state import ChainedOptimizer
 from ntp_ext.train import Trainer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -30,6 +31,7 @@ def make_trainer(
     optimizer = make_optimizer(settings, model, job.device)
     is_scheduled = settings.warmup_steps or settings.lr_schedule != "constant"
     balance: Any = settings.balance
+    usual = "bf16" if job.device.type == "cuda" else settings.weight_dtype
     every = settings.checkpoint_every or None
     return Trainer(
         model,
@@ -38,7 +40,7 @@ def make_trainer(
         max_grad_norm=settings.max_grad_norm or None,
         micro_batch=settings.micro_batch,
         lr_scheduler=Schedule(optimizer, settings, steps) if is_scheduled else None,
-        compute_dtype=DTYPES[settings.dtype or ("bf16" if job.device.type == "cuda" else "fp32")],
+        compute_dtype=DTYPES[settings.dtype or usual],
         checkpoints=Checkpoints(RunFolder(settings.out).checkpoints, every, settings.keep, note),
         metrics=Metrics(settings.out, settings.tensorboard),
         policy=settings.policy,
@@ -48,6 +50,9 @@ def make_trainer(
         check_every=settings.check_every or None,
         hang_timeout=settings.hang_timeout or None,
         reshard={"wire_dtype": DTYPES[settings.wire_dtype]},
+        optimizer_copies=settings.optimizer_copies or None,
+        weight_dtype=DTYPES[settings.weight_dtype],
+        overlap_gather=True,
     )
 
 
@@ -57,16 +62,25 @@ def make_optimizer(
     options: dict[str, Any] = {"lr": settings.lr}
     if settings.weight_decay is not None:
         options["weight_decay"] = settings.weight_decay
-    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    is_muon = settings.optimizer == "muon"
+    matrices = {p: None for p in model.parameters() if is_muon and p.dim() == 2 and p not in ends}
+    rest = [each for each in model.parameters() if each not in matrices]
+    groups: list[dict[str, Any]] = [{"params": rest}]
     if not settings.decay_norms_and_biases:
         groups = [
-            {"params": [each for each in model.parameters() if each.dim() > 1]},
-            {"params": [each for each in model.parameters() if each.dim() <= 1], "weight_decay": 0},
+            {"params": [each for each in rest if each.dim() > 1]},
+            {"params": [each for each in rest if each.dim() <= 1], "weight_decay": 0},
         ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, **options)
     # On CPU the fused kernel rounds by an element's place in its shard.
-    return torch.optim.AdamW(groups, fused=device.type == "cuda" or None, **options)
+    adamw = torch.optim.AdamW(groups, fused=device.type == "cuda" or None, **options)
+    if not is_muon:
+        return adamw
+    # With this scaling, AdamW's rate suits Muon too.
+    muon = torch.optim.Muon([*matrices], adjust_lr_fn="match_rms_adamw", **options)
+    return ChainedOptimizer(muon, adamw)
 
 
 class Schedule(LRScheduler):

@@ -1,7 +1,7 @@
 """Random kills, freezes, drains and joins against one running job, from a seed.
 
 python benchmarks/soak.py [FAULTS [SEED]] [--tp LAYOUT] [--interleave CHUNKS] [--settle SECONDS]
-                          [--etcd MEMBERS]
+                          [--etcd MEMBERS] [--copies K]
 
 It fails if the job stalls or ends, or if its weights differ from one process's. The target is that
 the workers that live through it all do not grow in threads, descriptors or memory. With stages,
@@ -9,6 +9,8 @@ as at `--tp 2/2/2x3`, a fault may also take a whole group at once.
 
 With `--etcd` the store is a real etcd, and each group is a host. A fault may then also kill any
 host with its supervisors. No worker is spared, so growth is not measured.
+
+With `--copies` the optimizer is sharded, and a burst strikes fewer groups than it has copies.
 """
 
 import os
@@ -65,7 +67,9 @@ def batch(index: int) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.randint(203, (9, 12), generator=generator)}
 
 
-def work(folder: Path, layout: Layout, interleave: int, layers: int, member: Member) -> None:
+def work(
+    folder: Path, layout: Layout, interleave: int, layers: int, copies: int, member: Member
+) -> None:
     with start_job(member, layout, "cpu", HEARTBEAT, interleave=interleave) as job:
         model = ntp_ext.parallelize(new_model(layers), job)
         trainer = ntp_ext.Trainer(
@@ -75,6 +79,8 @@ def work(folder: Path, layout: Layout, interleave: int, layers: int, member: Mem
             max_grad_norm=1.0,
             checkpoints=ntp_ext.Checkpoints(folder, every=20),
             reshard={"bucket_bytes": 32 << 10},
+            optimizer_copies=copies or None,
+            overlap_gather=True,
             on_change=lambda change: change.checkpoint and (folder / "went back").touch(),
         )
         for _ in trainer.run(lambda start: map(batch, count(start))):
@@ -83,7 +89,7 @@ def work(folder: Path, layout: Layout, interleave: int, layers: int, member: Mem
 
 class Saboteur:
     def __init__(
-        self, job: OneHost | Hosts, layout: Layout, pool: ThreadPoolExecutor, seed: int
+        self, job: OneHost | Hosts, layout: Layout, pool: ThreadPoolExecutor, seed: int, copies: int
     ) -> None:
         self.done: Counter[str] = Counter()
         self.stalls: list[float] = []
@@ -93,6 +99,7 @@ class Saboteur:
         # These are never struck, so that a leak would add up in them.
         self.witnesses = [] if self._hosts else [layout.replica_ranks(r).start for r in range(2)]
         self._size = max(layout.degrees) * len(layout.degrees)  # joiners fill up small groups
+        self._copies = copies or len(layout.stages)
         self._has_stages = layout.has_stages
         self._launch, self._random = job, random.Random(seed)
         self._store = job.address.connect(TIMEOUT)
@@ -108,9 +115,9 @@ class Saboteur:
         for each in active:
             groups[each.group].add(each.worker)
         # Groups change replicas even within a burst. But while fewer are struck than there are
-        # replicas, one of those stays whole, and no shard loses its last copy.
-        replicas = len({each.replica for each in active})
-        spared = self._random.sample(sorted(groups), len(groups) - replicas + 1)
+        # copies of the state, no shard loses its last one.
+        copies = min(len({each.replica for each in active}), self._copies)
+        spared = self._random.sample(sorted(groups), len(groups) - copies + 1)
         targets = [w for w in workers if w.group not in spared and w.worker not in self.witnesses]
         self._random.shuffle(targets)
         gone, new = set(), set()
@@ -231,15 +238,19 @@ def main(
     interleave: Count = 1,
     settle: Count = TIMEOUT + 2,
     etcd: Count = 0,
+    copies: Count = 0,
 ) -> bool:
     layout = Layout.of(tp)
     layers = 2 * max(layout.stages) * interleave  # so that there is a choice of cuts
     with TemporaryDirectory() as name, fork_server(["__main__", LlamaForCausalLM.__module__]):
         folder = Path(name)
-        task, pool = partial(work, folder, layout, interleave, layers), ThreadPoolExecutor(64)
+        task, pool = (
+            partial(work, folder, layout, interleave, layers, copies),
+            ThreadPoolExecutor(64),
+        )
         place = on_etcd(task, layout, etcd) if etcd else nullcontext(OneHost(task, layout, pool))
         with pool, place as job:
-            saboteur, usage = Saboteur(job, layout, pool, seed), []
+            saboteur, usage = Saboteur(job, layout, pool, seed, copies), []
             try:
                 for goal in faults // 5, faults:  # allocators settle in the first part
                     while saboteur.done.total() - saboteur.done["drains"] < goal:

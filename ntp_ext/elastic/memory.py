@@ -65,13 +65,13 @@ class MemoryGauge:
         slot, smaller = job.slot, job.degree - 1
         least = self._policy.least_degree(max(job.launched.degrees))
         could_go_on = len(job.launched.stages) > 1 and smaller >= least
-        if not could_go_on or (room is not None and self._bytes_at(slot, smaller) > room):
+        # A recovery frees the weights of a sharded optimizer, which leaves room to reallocate.
+        if not could_go_on or self._tensors.masters:
+            return [slot]
+        if room is not None and self._tensors.bytes_at(smaller, slot.chunks) > room:
             return [slot]
         shards = {job.shard - 1, job.shard} & set(range(smaller))
         return [slot, *(slot._replace(degree=smaller, shard=shard) for shard in shards)]
-
-    def _bytes_at(self, slot: Slot, degree: int) -> int:
-        return self._tensors.bytes_at(degree, slot.chunks, len(slot.parts or ()))
 
     def _measure(self) -> None:
         tensors, device, slot = self._tensors, self._job.device, self._job.member.place.slot
@@ -80,5 +80,5 @@ class MemoryGauge:
         peak = torch.cuda.max_memory_allocated(device)
         if slot and tensors.holding == Holding.of(slot) and peak > self._old_peak:
             # A smaller replica takes fewer samples, so a rank's activations stay about the same.
-            held = self._bytes_at(slot, slot.degree) + tensors.headroom_bytes
-            self._activations = max(peak - held, 0)
+            held = tensors.bytes_at(slot.degree, slot.chunks, len(slot.parts or ()))
+            self._activations = max(peak - held - tensors.headroom_bytes, 0)

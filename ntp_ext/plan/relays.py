@@ -1,7 +1,8 @@
 """The paths of a sharded optimizer: gradients to a part's keepers, and new weights from them.
 
-Each element is summed by one of its keepers, the owner, who passes the sum on to the others. After
-the update, it sends the weight to all the rest. Together that is as many bytes as an all-reduce.
+Each element is summed by its owner, who passes the sum on to the keepers, and after the update the
+weight to all the rest. The owner is a keeper, so that is as many bytes as an all-reduce, unless the
+keepers are too small for the traffic.
 Nothing here depends on the model. As in `cohorts.py`, a "replica" is any group that holds a layer.
 """
 
@@ -18,6 +19,8 @@ from ntp_ext.plan.layout import Layout
 from ntp_ext.plan.place import Parts
 
 SWEEPS = 4  # a closed team is level after one
+SLACK = 1.04  # keepers that are busier than this times the mean get help
+HELPERS = 4  # for each of their parts
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,15 @@ class Relays:
 
     def path(self, replica: int, part: int | None) -> Path:
         keepers = self._keepers[part]
-        near, far, onward = (Hop([], []) for _ in range(3))
+        near, far, kept = (Hop([], []) for _ in range(3))
         cohort = next(index for index, each in enumerate(self._cohorts) if replica in each)
+        source = max(keepers, key=self.layout.degrees.__getitem__)
         for owner in self._owners[part]:
             relays = self._relays[part, owner.replica]
-            links = [
+            links: list[tuple[Hop, int, Sequence[int]]] = [
                 (near, relays[cohort], self._cohorts[cohort]),
                 (far, owner.replica, relays),
-                (onward, owner.replica, keepers),
+                (kept, source, [owner.replica]) if self.gathers else (kept, owner.replica, keepers),
             ]
             for hop, root, members in links:
                 leaves = [m for m in members if m != root and not (self.gathers and m in keepers)]
@@ -56,9 +60,9 @@ class Relays:
                     hop.up.append(owner._replace(replica=root))
         hops = [near] * (len(self.kept) > 1) + [far] * (len(self._cohorts) > 1)
         if self.gathers:
-            return Path([], hops[::-1], [], folds=False, copies=replica not in keepers)
+            return Path([], [kept, *reversed(hops)], [], folds=False, copies=replica not in keepers)
         owned = [owner for owner in self._owners[part] if owner.replica == replica]
-        return Path(hops, [onward], owned, copies=replica in keepers)
+        return Path(hops, [kept], owned, copies=replica in keepers)
 
     @cached_property
     def _keepers(self) -> dict[int | None, list[int]]:
@@ -81,7 +85,7 @@ class Relays:
 
     @cached_property
     def _owners(self) -> dict[int | None, list[Share]]:
-        """Share each part out among its keepers, so that a small replica's NICs get less."""
+        """Share each part out among owners, so that a small replica's NICs get less."""
         degrees, sent = self.layout.degrees, [1.0] * len(self.kept)
         shares: dict[int, dict[int, float]] = {}
         for part, keepers in self._keepers.items():
@@ -89,11 +93,22 @@ class Relays:
                 first = min(keepers, key=lambda keeper: (sent[keeper] - 1) / degrees[keeper])
                 shares[part] = dict.fromkeys(keepers, 0.0) | {first: self._fan_out}
                 sent[first] += self._fan_out
-        for own in [*shares.values()] * SWEEPS:
-            rest = {keeper: sent[keeper] - share for keeper, share in own.items()}
+
+        def level(own: dict[int, float]) -> None:
+            rest = {owner: sent[owner] - share for owner, share in own.items()}
             own.update(_fill(self._fan_out, rest, degrees))
-            for keeper, share in own.items():
-                sent[keeper] = rest[keeper] + share
+            for owner, share in own.items():
+                sent[owner] = rest[owner] + share
+
+        for own in [*shares.values()] * SWEEPS:
+            level(own)
+        most = SLACK * sum(sent) / sum(degrees)
+        # With several cohorts it is the choice of relays that evens the load out.
+        for own in shares.values() if len(self._cohorts) == 1 else ():
+            if any(share and sent[owner] / degrees[owner] > most for owner, share in own.items()):
+                idlest = sorted(range(len(sent)), key=lambda each: sent[each] / degrees[each])
+                own.update({each: own.get(each, 0.0) for each in idlest[:HELPERS]})
+                level(own)
         owners: dict[int | None, list[Share]] = {None: [Share(0, 0, WHOLE)]}
         for part, own in shares.items():
             totals = list(accumulate(own.values(), initial=0.0))

@@ -135,7 +135,7 @@ def test_many_replicas_go_through_relays_and_have_few_peers():
         )
 
 
-@pytest.mark.parametrize("tp", ["1x4", "8x3", "8,8,8,7", "3,2,2,1", "8x4,7", "8x6,7,7", "4x36"])
+@pytest.mark.parametrize("tp", ["1x4", "8x3", "8,8,8,7", "3,2,2,1", "8x4,7", "8x14,7,6", "4x36"])
 def test_the_busiest_rank_sends_about_what_it_does_without_sharding(tp):
     layout = Layout.of(tp)
     units, parts = lcm(*layout.degrees), len(layout.degrees)

@@ -188,3 +188,29 @@ def test_a_rows_loss_is_its_own_under_a_rope_that_depends_on_length(tmp_path):
     assert [step["loss"] for step in events(tmp_path / "out", "step")] == pytest.approx(alone, 1e-5)
     held_out = (69 * alone[0] + 199 * alone[1]) / 268
     assert events(tmp_path / "out", "eval")[0]["loss"] == pytest.approx(held_out, 1e-5)
+
+
+@pytest.mark.slow
+def test_muon_with_sharded_bf16_state_goes_through_a_kill_and_resumes_with_neither(flags, tmp_path):
+    out, muon = (
+        tmp_path / "out",
+        ["--optimizer", "muon", "--lr", "0.02", "--dtype", "bf16", "--steps"],
+    )
+    sharded = [
+        "--tp",
+        "2,1,1",
+        "--optimizer-copies",
+        "2",
+        "--weight-dtype",
+        "bf16",
+        "--inject-failure",
+        "3:0",
+    ]
+    plain = ["--tp", "1", "--optimizer-copies", "0", "--weight-dtype", "fp32"]
+    for more in [5, *sharded], [9, "--resume", *plain], [9, *plain, "--out", tmp_path / "alone"]:
+        status, output = run(*flags, *muon, *more)
+        assert status == 0, output
+    assert [layout["tp"] for layout in events(out, "layout")] == [[2, 1, 1], [1, 1, 1], [1]]
+    ours, alone = ([s["loss"] for s in events(each, "step")] for each in (out, tmp_path / "alone"))
+    assert ours == pytest.approx(alone, rel=0.01)  # of bf16
+    assert alone[6] < 0.95 * alone[0]  # on the same batch

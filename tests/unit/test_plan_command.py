@@ -153,3 +153,15 @@ def test_bad_flags_are_refused(flags, cause):
 def test_bad_configs_are_refused(config, cause, tmp_path):
     (tmp_path / "config.json").write_text(config)
     assert cause in refusal("plan", "--model", tmp_path)
+
+
+def test_a_sharded_optimizer_counts_at_its_own_size():
+    def state(*flags):
+        return answer("plan", "--tp", "8x16", *flags)["replicas"][0]["stages"][0]["state_bytes"]
+
+    two = "--optimizer-copies", 2
+    sizes = state(*two), state(*two, "--weight-dtype", "bf16")
+    assert [16 * size / state() for size in sizes] == approx([9, 7.5])
+    assert "bf16 needs --optimizer-copies" in refusal("plan", "--weight-dtype", "bf16")
+    whole, sharded = (answer("simulate", "--failed-fraction", 0, *flags) for flags in ((), two))
+    assert sharded["state_bytes"] < 0.51 * whole["state_bytes"]

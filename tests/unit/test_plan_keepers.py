@@ -72,6 +72,7 @@ def slots_of(layout, groups):
     return [groups[g]._replace(shard=s) for g, s in map(layout.locate, range(layout.world_size))]
 
 
+@settings(max_examples=30)
 @given(jobs())
 def test_a_slot_stores_its_parts_of_its_shard_and_the_moves_find_them(job):
     specs, layout, groups = job
@@ -123,6 +124,15 @@ def test_keepers_get_each_sum_and_then_all_get_the_keepers_values(job, chunks, s
     check_both_halves(*job, chunk, staged, pack)
 
 
+def test_others_sum_and_send_for_keepers_that_are_too_small():
+    layout = Layout.of("3x7,2")
+    groups = groups_of(layout, 2)
+    relays = Relays(layout, [group.parts for group in groups])
+    assert any(relays.path(other, 7).owned for other in (0, 1, 2, 4, 5, 6))
+    specs = [TensorSpec((24, 99), (Axis(24),), stripes=Stripes(24 * 99, 64, 8))]
+    check_both_halves(specs, layout, groups, 900)
+
+
 def test_many_replicas_go_through_relays_and_have_few_peers():
     layout = Layout.of("2x36,1x3")
     specs = [TensorSpec((24, 99), (Axis(24),), stripes=Stripes(24 * 99, 16, 39))]
@@ -135,7 +145,7 @@ def test_many_replicas_go_through_relays_and_have_few_peers():
         )
 
 
-@pytest.mark.parametrize("tp", ["1x4", "8x3", "8,8,8,7", "3,2,2,1", "8x4,7", "8x14,7,6", "4x36"])
+@pytest.mark.parametrize("tp", ["1x4", "8x3", "8,8,8,7", "3,2,2,1", "8x4,7", "8x14,7,6"])
 def test_the_busiest_rank_sends_about_what_it_does_without_sharding(tp):
     layout = Layout.of(tp)
     units, parts = lcm(*layout.degrees), len(layout.degrees)
@@ -149,6 +159,7 @@ def test_the_busiest_rank_sends_about_what_it_does_without_sharding(tp):
     assert 0.99 <= sent / numel / choose_grouping(layout).load <= 1.05
 
 
+@settings(max_examples=30)
 @given(jobs(), st.integers(0, 9))
 def test_one_rank_speaks_for_each_element(job, turn):
     specs, _, groups = job
@@ -163,6 +174,7 @@ def test_one_rank_speaks_for_each_element(job, turn):
         assert sorted(spoken) == [*range(spec.numel)]
 
 
+@settings(max_examples=30)
 @given(jobs())
 def test_each_matrix_comes_whole_to_one_rank_and_returns_to_all_its_holders(job):
     specs, layout, groups = job

@@ -258,8 +258,6 @@ class Job:
 
         def attempt() -> None:
             if not self.member.log.outcome:
-                if self.handler:
-                    self.handler.settle()
                 self.wait()
                 self.epoch.disconnect(self.epoch.groups, self.control)
 

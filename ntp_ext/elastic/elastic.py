@@ -361,6 +361,7 @@ class Elastic:
     def _persist(self, action: Callable[[], T], closing: bool = False) -> T:
         """Call `action` between steps, and after each failure recover and call it again."""
         if self._transaction.phase is Phase.OPEN and not closing:
+            self._transaction.settle()  # now, as peers may need this rank's rounds to get here
             return action()  # the whole attempt is made again
         steps = self.steps
         while True:
@@ -388,6 +389,9 @@ class Elastic:
                 self._job.retry(self._checkpoints.save_if_due)
 
     def _flush(self) -> None:
+        if self._transaction.owes_weights:  # which a job that is closing could not recover
+            with suppress(RolledBack):
+                self._job.retry(self._transaction.settle)
         self._state.objects.take()
         self._save_if_owed()
         if self._checkpoints:

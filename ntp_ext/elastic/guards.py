@@ -11,6 +11,7 @@ from ntp_ext.errors import JobFailure, Refusal
 from ntp_ext.plan.migration import Holding
 from ntp_ext.reshard.checks import bit_sum, differing_copy
 from ntp_ext.state import TrainingState
+from ntp_ext.state.chain import members_of
 from ntp_ext.state.codec import encode
 from ntp_ext.state.models import UNNAMED, stray_modules
 from ntp_ext.state.objects import Snapshot
@@ -74,7 +75,9 @@ class Guards:
                 raise RuntimeError(f"state[{name!r}] {problem}")
             self._warn(f"a sharded model {problem}")
         state.tensors.masters.check_untouched()
-        if state.tensors.masters and versions and state.optimizer._optimizer_step_post_hooks:
+        optimizers = state.optimizer, *members_of(state.optimizer)
+        has_hooks = any(each._optimizer_step_post_hooks for each in optimizers)
+        if state.tensors.masters and versions and has_hooks:
             raise RuntimeError(
                 "with optimizer_copies, the optimizer's hooks see only the elements that are kept "
                 "here, so they cannot update another model, such as a moving average"

@@ -82,6 +82,10 @@ class Transaction:
         modules = list(state.model.modules())
         self._noises = [(m, rate) for m in modules for kind, rate in NOISES if isinstance(m, kind)]
 
+    @property
+    def owes_weights(self) -> bool:
+        return bool(self._gather and self._gather.is_pending)
+
     def plan(self, placement: Placement, workers: Roster, verify: bool) -> None:
         """Plan the sync and the batch shares of a new epoch. All its ranks call this."""
         job, options = self._job, dict(self._settings.reshard)
@@ -166,10 +170,11 @@ class Transaction:
 
     def settle(self) -> None:
         """Complete the weights, if they are still to be gathered. All ranks call this."""
-        if self._gather and self._gather.is_pending:
+        if self._gather and self.owes_weights:
             with traced("gather", self._job.device):
                 self._gather.finish()
-            self._job.confirm(self._job.world)
+            if self.phase is not Phase.OPEN:  # in a step, some ranks may be through already
+                self._job.confirm(self._job.world)
 
     def observe(self, attempt: Attempt, sums: Sums) -> None:
         """Learn the replicas' speeds from the step. On a GPU, the optimizer runs meanwhile."""

@@ -133,6 +133,8 @@ class BlockRunner:
             with _sequence_of(length, self.stack.job):
                 if not self.is_compiled:
                     return self.forward(block, hidden, *args, **kwargs)
+                for parameter in block.parameters():
+                    parameter.detach()  # a first use waits for a gather, which cannot be traced
                 for tensor in tree_leaves((hidden, args, kwargs)):
                     if isinstance(tensor, Tensor) and tensor.shape[:1] == hidden.shape[:1]:
                         torch._dynamo.maybe_mark_dynamic(tensor, 0)  # shares change

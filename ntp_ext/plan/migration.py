@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import chain
+from functools import cache, lru_cache
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 from ntp_ext.plan.intervals import Fetch, Offer, cover, offers_of
@@ -129,30 +129,34 @@ def plan_migration(
     }
     busy = {party.domain for party in movers.values()}
     others = sorted(domains, key=lambda domain: domain in busy)
+    slots = {
+        domain: {Slot(*slot)[2:] for w in workers for _, slot in parties[w].holding.runs if slot}
+        for domain, workers in domains.items()
+    }
 
     @cache
     def donors(layers: tuple[int, ...], parts: Parts | None) -> tuple[list[int | None], int]:
-        """List the domains that have such tensors, idle ones first, and how many take turns."""
+        """List the domains that may have such tensors, idle ones first, and how many take turns."""
         spec = TensorSpec((1,), layers=layers)
 
-        def has_any(slot: Slot) -> bool:
-            return spec.is_in(slot.chunks) and (not parts or bool({*parts} & {*(slot.parts or ())}))
+        def has_any(chunks: Any, own: Any) -> bool:
+            return spec.is_in(chunks) and not (parts and set(parts).isdisjoint(own))
 
-        slots = {domain: parties[domains[domain][0]].holding.slot(0) for domain in others}
-        able = [domain for domain, slot in slots.items() if not slot or has_any(Slot(*slot))]
+        able = [domain for domain in others if any(starmap(has_any, slots[domain]))]
         return able, min(sum(each not in busy for each in able) or len(able), DONOR_DOMAINS)
 
     def offers(index: int, worker: int, target: Slot) -> Iterator[Offer[int]]:
         able, turns = donors(specs[index].layers, target.parts if specs[index].stripes else None)
-        yield from offers_from(index, [worker])
+        yield from offers_from(index, worker)
         turn = able[index % turns :][:1] if able else []
-        for domain in chain([parties[worker].domain], turn, able, others):
-            yield from offers_from(index, domains.get(domain, ()))
+        for domain in chain([parties[worker].domain], turn, able):
+            for holder in domains.get(domain, ()):
+                yield from offers_from(index, holder)
 
-    def offers_from(index: int, holders: Sequence[int]) -> Iterator[Offer[int]]:
-        for holder in holders:
-            if slot := parties[holder].holding.slot(index):
-                yield from offers_of(holder, specs[index].intervals(*slot))
+    @lru_cache(maxsize=1024)  # as the movers ask the same holders
+    def offers_from(index: int, holder: int) -> list[Offer[int]]:
+        slot = parties[holder].holding.slot(index)
+        return list(offers_of(holder, specs[index].intervals(*slot))) if slot else []
 
     plan = Migration()
     for index, (spec, width) in enumerate(zip(specs, widths, strict=True)):

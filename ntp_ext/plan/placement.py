@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from ntp_ext.plan.arrangement import Group, arrange
@@ -196,6 +196,8 @@ def with_keepers(
         need: The most bytes that a rank holds at a degree, with some layers and so many parts.
     """
     known, parts = {each.worker: each for each in candidates}, len(launched.stages)
+
+    need = cache(need)
 
     def has_room(stage: Stage, count: int) -> bool:
         rooms = [room for worker in stage.workers if (room := known[worker].room) is not None]

@@ -10,6 +10,7 @@ from ntp_ext.plan.place import Parts
 
 LEAST_WIDTH = 64  # elements, and every width is a multiple of it
 PERIODS = 4  # in a shard at launch: more even out a smaller degree, and fewer make larger messages
+STRIPES = 64  # in such a shard, beyond which it has fewer periods, as each takes time to plan
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Stripes:
 
     @classmethod
     def of(cls, numel: int, parts: int, degree: int, turn: int) -> Stripes:
-        widths = -(-numel // (parts * degree * PERIODS * LEAST_WIDTH))
+        periods = min(max(STRIPES // parts, 1), PERIODS)
+        widths = -(-numel // (parts * degree * periods * LEAST_WIDTH))
         return cls(numel, widths * LEAST_WIDTH, parts, turn % parts)
 
     def intervals(self, shard: Sequence[range], parts: Parts | None) -> list[range]:

@@ -122,7 +122,11 @@ class SyncExecutor(Rounds):
 
     def lend(self, plan: SyncPlan, schedule: Schedule, dtype: torch.dtype) -> Rounds:
         """Set other rounds up in the gradients' memory, which is idle from update to backward."""
-        memory = [self._loan.view(dtype)]
+        memory, nothing = [self._loan.view(dtype)], schedule.rounds[0].sends[:0]
+        # The last round makes the caller wait for all, so these end in one that is never released.
+        schedule = schedule._replace(
+            rounds=[*schedule.rounds, Round([], nothing, nothing, nothing, [])]
+        )
         return Rounds(plan, schedule, memory, self._job, self._peers, Solo(), self._max_sms)
 
     def drain(self) -> Tensor:

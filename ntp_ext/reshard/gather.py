@@ -98,7 +98,7 @@ class WeightGather:
         # Another group may need these rounds before it can answer.
         for group in self._beyond_group:
             group.before_use = self._release_all
-        self._release(self._rounds.rounds if is_idle or self._job.is_alone else BURST)
+        self._release(self._ends[-1] if is_idle or self._job.is_alone else BURST)
 
     def finish(self) -> None:
         """Give all weights their values."""
@@ -127,13 +127,13 @@ class WeightGather:
         self._release(self._rounds.released + BURST)
 
     def _release_all(self) -> None:
-        self._release(self._rounds.rounds)
+        self._release(self._ends[-1])
 
     def _release(self, end: int) -> None:
         for each in self._ends[self._landed + len(self._marks) : bisect_right(self._ends, end)]:
             self._rounds.release(each)
             self._marks.append(self._rounds.mark())
-        self._rounds.release(min(end, self._rounds.rounds))
+        self._rounds.release(min(end, self._ends[-1]))
 
     def _land_through(self, bucket: int) -> None:
         while self._landed <= bucket:

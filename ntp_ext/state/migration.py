@@ -26,9 +26,10 @@ def make_room(tensors: ShardedTensors, plan: Migration, target: Slot, me: int, r
     """
     slots = [target, *(slot for _, slot in tensors.holding.runs if slot)]
     both = tuple(chunk for slot in slots for chunk in slot.chunks or ())
-    if not target.chunks or me not in plan.movers:
+    # A sharded optimizer has few copies to spare, and has just freed all its weights.
+    if tensors.masters or not target.chunks or me not in plan.movers:
         return
-    if tensors.bytes_at(target.degree, both, len(target.parts or ())) <= room:
+    if tensors.bytes_at(target.degree, both) <= room:
         return
     entries = tensors.entries()
     kept = {layer for chunk in target.chunks for layer in range(*chunk)}

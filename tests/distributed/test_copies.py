@@ -18,7 +18,14 @@ from faults import (
     survive,
     train,
 )
-from oracle import assert_copies_identical, batches, check_parity, make_optimizer, tiny_model
+from oracle import (
+    assert_copies_identical,
+    batches,
+    check_parity,
+    make_optimizer,
+    tiny_model,
+    train_whole,
+)
 from test_experts import BALANCED
 from test_stages import TIED
 from torch import nn
@@ -174,6 +181,47 @@ def test_the_gather_runs_behind_forward_and_no_weight_can_be_read_before_it_is_t
         assert {"land", "send"} <= {*order[: order.index("block")]} & {
             *order[order.index("block") :]
         }
+
+
+def close_with_the_gather_pending(job):
+    model = ntp_ext.parallelize(tiny_model(), job)
+    trainer = Trainer(model, make_optimizer("sgd", model), job, max_grad_norm=0.5, **OVERLAPPED)
+    trainer.step(DATA[0])
+    if job.worker == 0:
+        kill(job)
+    job.close()
+    return model.state_dict()
+
+
+def test_a_death_before_the_last_gather_leaves_the_others_a_whole_model(ranks):
+    train_whole(model := tiny_model(), DATA[:1])
+    outcomes = ranks("1,1,1", close_with_the_gather_pending)
+    torch.testing.assert_close(list(outcomes), [model.state_dict()] * 2)
+
+
+def retry_within_steps(job, compile):
+    model = ntp_ext.parallelize(tiny_model(layers=1), job, compile=compile)
+    elastic = ntp_ext.Elastic(model, make_optimizer("sgd", model), job, **OVERLAPPED)
+
+    def backward(attempt):
+        for batch in attempt.micro_batches(sync=False):
+            model(**batch).loss.backward()
+        job.retry(lambda: job.world.all_reduce(torch.ones(1)))
+
+    for index in elastic.loop(2):
+        elastic.step(backward, batches(samples=1)[index])
+    return job.retry(lambda: ntp_ext.full_state_dict(model, job))
+
+
+def test_a_step_may_call_retry_beside_idle_replicas_and_may_be_compiled(ranks):
+    train_whole(model := tiny_model(layers=1), batches(samples=1)[:2], max_grad_norm=1e9)
+    for weights in ranks("1,1,1", trace_only, retry_within_steps):
+        torch.testing.assert_close(weights, model.state_dict())
+
+
+def trace_only(job, work):
+    with patch.object(torch, "compile", partial(torch.compile, backend="eager")):
+        return work(job, compile=True)
 
 
 def saved_by(ranks, folder, tp, steps, **options):

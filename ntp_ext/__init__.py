@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from ntp_ext.power import PowerBoost, PowerController
     from ntp_ext.reshard import ReshardScheduler
     from ntp_ext.state import ChainedOptimizer
-    from ntp_ext.train import Trainer
+    from ntp_ext.train import Trainer, pack
 
 __version__ = "0.1.0"
 
@@ -68,6 +68,7 @@ __all__ = [
     "full_state_dict",
     "init",
     "load_full_state_dict",
+    "pack",
     "parallelize",
     "vocab_parallel_argmax",
     "vocab_parallel_cross_entropy",

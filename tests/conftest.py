@@ -1,6 +1,8 @@
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,7 +30,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def preloaded():
+def token_cache(tmp_path_factory):
+    with patch.dict(os.environ, NTP_EXT_CACHE=str(tmp_path_factory.mktemp("tokens"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def preloaded(token_cache):
     # Importing transformers may touch CUDA, which a process must not do before it forks.
     modules = ["torch", "pytest"]
     with fork_server(modules if torch.cuda.is_available() else [*modules, "preload"]):

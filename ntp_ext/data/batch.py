@@ -1,16 +1,19 @@
-"""Global batches: tensors with samples first, alone or in mappings, tuples and lists."""
+"""Global batches: tensors with samples first, alone or in any nesting, or else a `Ragged`."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map
+
+from ntp_ext.data.ragged import Ints, Ragged, Sample
 
 Batch = Any
 
@@ -19,7 +22,13 @@ def map_tensors(function: Callable[..., Any], *batches: Batch) -> Batch:
     return tree_map(function, *map(_as_tree, batches))
 
 
+def count_terms(batch: Batch, count: Callable[[Batch], Any]) -> int:
+    return batch.count(count) if isinstance(batch, Ragged) else int(count(batch))
+
+
 def size_of(batch: Batch) -> int:
+    if isinstance(batch, Ragged):
+        return len(batch)
     sizes = {len(tensor) for tensor in _tensors(batch).values()}
     if len(sizes) != 1:
         raise ValueError(f"a batch's tensors must have one number of samples, not {sizes}")
@@ -31,6 +40,8 @@ def digest(batch: Batch) -> int:
 
     Checkpoints hold one, so the method is part of their format.
     """
+    if isinstance(batch, Ragged):
+        return batch.digest
     summary: list[object] = []
     for name, tensor in sorted(_tensors(batch).items()):
         rows = tensor.detach().unsqueeze(-1).flatten(1)
@@ -45,17 +56,19 @@ class Position(NamedTuple):
 
     Attributes:
         digest: That of the batch with the last sample that was trained on, if it is known.
+        mark: What that batch's source needs to read it again, if anything.
     """
 
     batches: int
     rows: int = 0
     digest: int | None = None
+    mark: str | None = None
 
     @classmethod
     def after(cls, steps: int, record: Mapping[str, Any]) -> Position:
         """Read the position from the record of the last of `steps` steps."""
         batches, rows = record.get("position", (steps, 0))
-        return cls(batches, rows, record.get("batch"))
+        return cls(batches, rows, record.get("batch"), record.get("mark"))
 
     @property
     def last_batch(self) -> int:
@@ -73,6 +86,7 @@ class Window:
     batches: tuple[Batch, ...]
     digests: tuple[int, ...]
     skipped: int = 0
+    marks: tuple[str | None, ...] = (None,)
 
     @classmethod
     def of(cls, batch: Batch) -> Window:
@@ -95,13 +109,27 @@ class Window:
     def available(self) -> int:
         return min(sum(self.sizes) - self.skipped, self.size)
 
-    def rows(self, start: int, stop: int) -> list[Batch]:
-        """Give some samples, as one batch if their shapes allow it."""
-        pieces, start, stop = [], start + self.skipped, stop + self.skipped
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.batches[0], Ragged) and self.batches[0].is_packed
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """Give the lengths of the available rows of `Ragged` batches."""
+        return np.concatenate([part.lengths for part in self.parts(0, self.available)])
+
+    def parts(self, start: int, stop: int) -> list[Batch]:
+        """Give some samples, as a part of each batch that has any."""
+        parts, start, stop = [], start + self.skipped, stop + self.skipped
         for batch, size in zip(self.batches, self.sizes, strict=True):
             if rows := range(max(start, 0), min(stop, size)):
-                pieces.append(batch if len(rows) == size else _slice(batch, rows))
+                parts.append(batch if len(rows) == size else _slice(batch, rows))
             start, stop = start - size, stop - size
+        return parts
+
+    def tensors(self, start: int, stop: int) -> list[Batch]:
+        """Give some samples, padded, and as one batch if their shapes allow it."""
+        pieces = [p.padded() if isinstance(p, Ragged) else p for p in self.parts(start, stop)]
         if len(pieces) < 2:
             return pieces
         kinds = [{k: (t.shape[1:], t.dtype) for k, t in _tensors(p).items()} for p in pieces]
@@ -109,17 +137,29 @@ class Window:
             return pieces
         return [map_tensors(lambda *tensors: torch.cat(tensors), *pieces)]
 
+    def read(self, places: Sequence[int]) -> list[Sample]:
+        """Read some rows, in rising order, of those batches that are `Ragged`."""
+        samples, first = [], -self.skipped
+        for batch, size in zip(self.batches, self.sizes, strict=True):
+            if isinstance(batch, Ragged):
+                samples += batch.read([at - first for at in places if 0 <= at - first < size])
+            first += size
+        return samples
+
     def advance(self, position: Position, taken: int) -> Position:
         """Give the position after a step that began at `position` and took so many samples."""
         index, rows = 0, self.skipped + taken
         while rows > self.sizes[index]:
             index, rows = index + 1, rows - self.sizes[index]
+        last = self.digests[index], self.marks[index]
         if rows == self.sizes[index]:
-            return Position(position.batches + index + 1, 0, self.digests[index])
-        return Position(position.batches + index, rows, self.digests[index])
+            return Position(position.batches + index + 1, 0, *last)
+        return Position(position.batches + index, rows, *last)
 
 
 def _slice(batch: Batch, rows: range) -> Batch:
+    if isinstance(batch, Ragged):
+        return batch.part(rows)
     return map_tensors(lambda tensor: tensor[rows.start : rows.stop], batch)
 
 

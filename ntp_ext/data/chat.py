@@ -30,6 +30,7 @@ from ntp_ext.layers.loss import IGNORED
 # A template that wrote today's date would give other tokens tomorrow, and the run could not resume.
 DATE = datetime(2024, 7, 26)
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+OPENING_TAG = re.compile(r"\s*(<[^<>]+>)\s*")
 # A template that does not know these leaves them out without a word.
 ROW_EXTRAS = ("tools", "documents")
 ANSWER_EXTRAS = {
@@ -43,10 +44,12 @@ class Chats:
 
     Attributes:
         ignored: The keys of messages that neither the template nor this has read.
+        is_spliced: Whether an answer had to be put after a prompt that the template then drops.
     """
 
     def __init__(self, tokenizer: Any, rules: int) -> None:
         self.ignored: set[str] = set()
+        self.is_spliced = False
         self._tokenizer = tokenizer
         self._rules = rules
         self._last_tokens: set[int] = set()
@@ -57,9 +60,11 @@ class Chats:
         template = self._template(row)
         keys = {key for message in messages for key in message} - KEYS
         self.ignored |= {k for k in keys if not re.search(rf"\b{re.escape(k)}\b", template.source)}
-        if self._rules > 1:
+        if self._rules > 1 and any(map(is_learnt, messages)):
             messages = template.ending_once(messages)
-        return [self._labelled(*transcript) for transcript in template.transcripts(messages)]
+        transcripts = list(template.transcripts(messages))
+        self.is_spliced |= template.is_spliced
+        return [self._labelled(*transcript) for transcript in transcripts]
 
     def turn_ends(self) -> frozenset[int]:
         """Return the special tokens with which the template has ended answers so far."""
@@ -103,11 +108,12 @@ class Chats:
         return ids.tolist(), np.where(learnt, ids, IGNORED).tolist()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Template:
     tokenizer: Any
     source: str
     variables: dict[str, Any]
+    is_spliced: bool = False
 
     def transcripts(self, messages: list[Message]) -> Iterator[tuple[str, list[Span], list[int]]]:
         """Yield texts, the spans that are learnt in them, and where their answers end.
@@ -120,10 +126,7 @@ class _Template:
         for number, message in enumerate(messages, 1):
             if not is_learnt(message):
                 continue
-            prompt = self._render(messages[: number - 1], prompting=True)
-            answered = self._render(messages[:number])
-            if not answered.startswith(prompt):
-                raise ValueError(_mismatch(number, prompt, answered))
+            prompt, answered = self._exchange(messages[:number])
             self._check_nothing_is_lost(messages[:number], checked, answered)
             if spans and not prompt.startswith(text):  # as when Qwen3 drops earlier reasoning
                 yield text, spans, ends
@@ -158,11 +161,29 @@ class _Template:
         )
         return tidy if is_doubled else messages
 
+    def _exchange(self, messages: list[Message]) -> tuple[str, str]:
+        """Give the prompt for the last message, and that prompt with the answer after it."""
+        *before, last = messages
+        prompt, answered = self._render(before, prompting=True), self._render(messages)
+        if answered.startswith(prompt):
+            return prompt, answered
+        # As DeepSeek-R1's, which prompts with <think>, and shows no reasoning once it is answered.
+        head, found, tail = self._render([*before, last | {"content": "\0"}]).partition("\0")
+        if not (found and answered.startswith(head) and answered.endswith(tail)):
+            raise ValueError(_mismatch(len(messages), prompt, answered))
+        answer, content = answered[len(head) : len(answered) - len(tail)], last["content"].strip()
+        if content.endswith(answer.strip()) and content not in answer:
+            answer = content
+        if (tag := OPENING_TAG.match(answer)) and prompt.rstrip().endswith(tag[1]):
+            answer = answer[tag.end() :]
+        self.is_spliced = True
+        return prompt, prompt + answer + tail
+
     def _place(self, messages: list[Message], index: int, text: str) -> tuple[Span, list[Span]]:
         """Find a message's content in `text`, and the learnt spans of it."""
         content = messages[index]["content"]
         marked = [*messages[:index], messages[index] | {"content": "\0"}, *messages[index + 1 :]]
-        start = self._render(marked).find("\0")
+        start = self._exchange(marked)[1].find("\0")
         for kept in content, content.strip():
             if start >= 0 and text.startswith(kept, start):
                 shift, stop = start - content.index(kept), start + len(kept)
@@ -197,7 +218,7 @@ class _Template:
     def _must_differ(self, messages: list[Message], text: str, part: str) -> None:
         same = False
         with suppress(ValueError):  # a template that fails without the part does read it
-            same = self._render(messages) == text
+            same = self._exchange(messages)[1] == text
         if same:
             raise ValueError(
                 f"the chat template leaves out {part}. Remove that, or use another template"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable
 
 import numpy as np
 
-from ntp_ext.data.samples import Samples, Tokens, outside_vocabulary
+from ntp_ext.data.ragged import Ints, Sample, Tokens
+from ntp_ext.data.samples import Samples, outside_vocabulary
 from ntp_ext.data.tokenfile import TokenFile
 
 # All that is read at the start: so many blocks, spread evenly from one end to the other.
@@ -47,14 +47,22 @@ class MappedSamples(Samples):
         return [self._blocks_checksum, self.token_count, self._count]
 
     @property
-    def _longest(self) -> int:
+    def longest(self) -> int:
         return self._length
 
-    def _rows(self, indices: Iterable[int]) -> list[tuple[Tokens, Tokens]]:
+    def measure(self, indices: Ints) -> tuple[Ints, Ints]:
+        lengths = np.minimum(self._length, self.token_count - indices * self._length)
+        return lengths, lengths - 1
+
+    def read(self, indices: Ints) -> list[Sample]:
         array = self._file.mapped()
         stride = array.shape[1] if array.ndim == 2 else self._length
-        rows = (self._read(array, index * stride, self._length) for index in indices)
+        rows = (self._read(array, index * stride, self._length) for index in indices.tolist())
         return [(tokens, tokens) for tokens in rows]
+
+    def check(self) -> None:
+        for first in range(0, len(self), BLOCKS):
+            self.read(np.arange(first, min(first + BLOCKS, len(self))))
 
     def _check_blocks(self) -> int:
         """Checksum some blocks, which also catches most files of another tokenizer or type."""

@@ -34,9 +34,7 @@ def read_messages(value: object, switches: bool) -> list[Message]:
             messages.append(checked | _choice(message, checked) if switches else checked)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ValueError('no message from the "assistant" to learn from')
-    if is_learnt(messages[0]):
+    if messages and is_learnt(messages[0]):
         raise ValueError('message 1 answers nothing. Put a prompt before it, or set "weight": 0')
     return messages
 

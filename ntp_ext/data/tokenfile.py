@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ntp_ext.data.samples import Tokens
+from ntp_ext.data.ragged import Tokens
 from ntp_ext.textfile import looks_like_text
 
 TOKEN_DTYPES = ("uint16", "uint32", "int32", "int64")

@@ -12,8 +12,9 @@ from torch import Tensor
 from ntp_ext.comm import Job
 from ntp_ext.data.batch import Batch, Window
 from ntp_ext.elastic.experts import ExpertTally
+from ntp_ext.elastic.sharing import Shares
 from ntp_ext.elastic.timing import Stopwatch
-from ntp_ext.layers.dropout import seeded_pass
+from ntp_ext.layers.dropout import Places, seeded_pass
 from ntp_ext.pipeline.passes import Passes
 from ntp_ext.reshard import ReshardScheduler
 
@@ -22,13 +23,12 @@ class Work(NamedTuple):
     """Holds what all ranks have agreed on for a step.
 
     Attributes:
-        shares: How many of the window's samples each replica takes.
-        terms: The terms of the loss in all of those.
+        terms: The terms of the loss in all of the replicas' `shares`.
         seed: For dropout, if the model has any.
     """
 
     window: Window | None
-    shares: tuple[int, ...]
+    shares: Shares
     terms: int
     seed: int | None
 
@@ -51,7 +51,7 @@ class Attempt:
         work: Work,
         job: Job,
         scheduler: ReshardScheduler,
-        split: Callable[[int | None], dict[int, Batch]],
+        split: Callable[[int | None], dict[Places, Batch]],
         experts: ExpertTally,
     ) -> None:
         self.work = work
@@ -63,15 +63,15 @@ class Attempt:
         self._split = split
         self._experts = experts
         self._is_looking_ahead = False
-        self._pieces: dict[int | None, dict[int, Batch]] = {}
+        self._pieces: dict[int | None, dict[Places, Batch]] = {}
         self._cleanups = ExitStack()
 
     @property
-    def share(self) -> slice:
-        """Give this replica's samples of the global batch. There may be none."""
+    def share(self) -> slice | list[int]:
+        """Give this replica's samples of the global batch, as a list if it is packed."""
         self._need_batch("share")
-        first = sum(self.work.shares[: self._job.replica])
-        return slice(first, first + self.work.shares[self._job.replica])
+        own = self.work.shares.own
+        return slice(own.start, own.stop) if isinstance(own, range) else list(own)
 
     @property
     def count(self) -> int:
@@ -184,7 +184,7 @@ class Attempt:
         self.metrics[name] = self.metrics.get(name, 0.0) + term
 
     def _look_ahead(
-        self, pieces: list[tuple[int, Batch]], loss_fn: Callable[[Batch], Tensor]
+        self, pieces: list[tuple[Places, Batch]], loss_fn: Callable[[Batch], Tensor]
     ) -> None:
         """Count the routers' choices without gradients, as the first backward pass needs them all.
 
@@ -211,24 +211,24 @@ class Attempt:
             with self.untimed():
                 experts.sum_picks()
 
-    def _pieces_of(self, size: int | None, caller: str) -> dict[int, Batch]:
+    def _pieces_of(self, size: int | None, caller: str) -> dict[Places, Batch]:
         self._need_batch(caller)
         if size not in self._pieces:
             with self.untimed():
                 self._pieces[size] = self._split(size)
         return self._pieces[size]
 
-    def _passes(self, pieces: dict[int, Batch], sync: bool) -> Generator[Batch, None, None]:
-        for first, piece in pieces.items():
-            with self._pass(first, syncs=sync and first == max(pieces)):
+    def _passes(self, pieces: dict[Places, Batch], sync: bool) -> Generator[Batch, None, None]:
+        for number, (places, piece) in enumerate(pieces.items(), 1):
+            with self._pass(places, syncs=sync and number == len(pieces)):
                 yield piece
 
     @contextmanager
-    def _pass(self, first: int, syncs: bool) -> Iterator[None]:
-        """Wrap a pass over the samples from `first` on."""
+    def _pass(self, places: Places, syncs: bool) -> Iterator[None]:
+        """Wrap a pass over the samples at these places."""
         self._job.epoch.activity.moves += 1  # a replica of one rank has no collective to show it
         with (
-            seeded_pass(self._job, self.work.seed, first) if self.work.seed else nullcontext(),
+            seeded_pass(self._job, self.work.seed, *places) if self.work.seed else nullcontext(),
             nullcontext() if syncs else self.no_sync(),
         ):
             yield

@@ -274,7 +274,13 @@ class Elastic:
     def split(self, batch: Batch, size: int | None = None) -> list[Batch]:
         """Give this replica's micro-batches of a global batch outside a step, as to evaluate."""
         pacer, window = self._transaction.pacer, Window.of(batch)
-        return list(pacer.split(window, pacer.balancer.whole_shares(window.size), size).values())
+        return list(pacer.sharer.split(window, pacer.shares(window, whole=True).own, size).values())
+
+    def prefetch(self, window: Window) -> int:
+        """Read the rows that this replica would take now, and count those that all would."""
+        shares = self._transaction.pacer.shares(window)
+        window.read(shares.own)
+        return sum(shares.counts)
 
     def save(self) -> Path:
         """Write a checkpoint now, and return it once it is complete. All ranks call this."""

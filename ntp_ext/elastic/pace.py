@@ -6,26 +6,25 @@ import logging
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import nn
 
 from ntp_ext.comm import Job
-from ntp_ext.comm.transfers import rows_of, upload
 from ntp_ext.control.decision import Roster
-from ntp_ext.data.batch import Batch, Window, map_tensors, size_of
+from ntp_ext.data.batch import Window
 from ntp_ext.elastic.attempt import Attempt
 from ntp_ext.elastic.power import PowerManager
 from ntp_ext.elastic.settings import Settings
+from ntp_ext.elastic.sharing import Sharer, Shares
 from ntp_ext.elastic.timing import Laps, compute_times, pipeline_time
 from ntp_ext.layers import ParallelExperts
 from ntp_ext.layers.sharded import spec_of
 from ntp_ext.metrics import ReplicaResult
 from ntp_ext.pipeline.cutting import usage_of
-from ntp_ext.plan import TensorSpec, split_batch
+from ntp_ext.plan import TensorSpec
 from ntp_ext.plan.balance import WINDOWS, Balancer
-from ntp_ext.plan.batch import busiest_work, micro_batch_size
+from ntp_ext.plan.batch import busiest_work
 from ntp_ext.plan.placement import Placement
 from ntp_ext.plan.profile import EXPONENT
 from ntp_ext.reshard.commit import Sums, Terms
@@ -43,6 +42,7 @@ class Pacer:
         self._job = job
         self._balance, self._speeds = settings.balance, settings.speeds
         self._matrices = matrices_of(model)
+        self.sharer = Sharer(model, job, busiest_work(self._matrices, 1), settings.speeds)
         self._has_experts = any(isinstance(each, ParallelExperts) for each in model.modules())
         self._names: list[str] = []  # for each replica's set of workers
         self._lags: list[float] = []  # each group's time for a sample over a full replica's
@@ -73,29 +73,13 @@ class Pacer:
         self._has_advised = False
         self.power.plan(placement, workers, self._lags)
 
-    def shares(self, window: Window | None) -> tuple[int, ...]:
+    def shares(self, window: Window | None, whole: bool = False) -> Shares:
+        """Share out a step's samples, or with `whole` all of the window's."""
         if not window:
-            return (0,) * len(self._names)
-        return tuple(self.balancer.shares(window.size, window.available))
-
-    def split(
-        self, window: Window | None, shares: Sequence[int], size: int | None
-    ) -> dict[int, Batch]:
-        """Give this replica's micro-batches on its device, by where each begins in the window."""
-        assert window
-        if size is not None and size < 1:
-            raise ValueError(f"the size of micro-batches must be positive or None, not {size}")
-        job, pieces = self._job, {}
-        first = sum(shares[: job.replica])
-        for part in window.rows(first, first + shares[job.replica]):
-            rows = size_of(part)
-            most = size or self._usual_size(rows, window.size)
-            share = map_tensors(partial(upload, device=job.device), part)
-            for start in range(0, rows, most):
-                cut = partial(rows_of, start=start, stop=start + most)
-                pieces[first + start] = map_tensors(cut, share)
-            first += rows
-        return pieces
+            return Shares((0,) * len(self._names), (0,) * len(self._names))
+        balancer, size = self.balancer, window.size
+        counts = balancer.whole_shares(size) if whole else balancer.shares(size, window.available)
+        return self.sharer.shares(window, counts, balancer.speeds)
 
     def terms(self, attempt: Attempt) -> Terms:
         """Give this rank's readings, for the commit to sum."""
@@ -117,8 +101,8 @@ class Pacer:
 
     def observe(self, attempt: Attempt, sums: Sums) -> tuple[ReplicaResult, ...]:
         """Take in a committed step's readings, and say where each replica's time went."""
-        job, balancer, shares = self._job, self.balancer, attempt.work.shares
-        samples = attempt.work.window.size if attempt.work.window else 0
+        job, balancer = self._job, self.balancer
+        counts, shares, samples, *_ = attempt.work.shares
         means = {
             name: [
                 total / ranks for total, ranks in zip(sums[name], job.layout.degrees, strict=True)
@@ -143,7 +127,7 @@ class Pacer:
             self._advise(samples, min(self._syncs))  # noise only ever adds to a sync
         return tuple(
             ReplicaResult(share, seconds, sync, slowest - seconds, *self._meters(replica, sums))
-            for replica, (share, seconds) in enumerate(zip(shares, compute, strict=True))
+            for replica, (share, seconds) in enumerate(zip(counts, compute, strict=True))
         )
 
     def _work(self) -> tuple[list[float], float]:
@@ -181,14 +165,6 @@ class Pacer:
         if metered < len(ranks):
             return None, None, loads
         return watts / len(ranks), joules if joules >= 0 else None, loads
-
-    def _usual_size(self, share: int, samples: int) -> int:
-        """Split a share that has grown since the launch, so that activations still fit."""
-        job, replica_id = self._job, self._job.member.place.replica_id or 0
-        ranks, stages = list(map(sum, job.launched.replicas)), job.launched.stages[replica_id]
-        at_launch = len(split_batch(samples, self._speeds or ranks)[replica_id])
-        usual = math.ceil(at_launch * job.pipeline.size / ranks[replica_id])
-        return micro_batch_size(share, usual, stages)
 
     def _advise(self, samples: int, sync: float) -> None:
         if not (found := self.balancer.alternative(samples, self._job.layout, sync)):

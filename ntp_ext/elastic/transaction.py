@@ -19,13 +19,14 @@ from ntp_ext.comm.hangs import HangDetector
 from ntp_ext.comm.tracing import traced
 from ntp_ext.comm.transfers import download, upload
 from ntp_ext.control.decision import Roster
-from ntp_ext.data.batch import Batch, Position, Window
+from ntp_ext.data.batch import Batch, Position, Window, count_terms
 from ntp_ext.elastic.attempt import Attempt, Work
 from ntp_ext.elastic.experts import ExpertTally
 from ntp_ext.elastic.metric_names import MetricNames
 from ntp_ext.elastic.muon import ShardedMuon
 from ntp_ext.elastic.pace import Pacer
 from ntp_ext.elastic.settings import Settings
+from ntp_ext.elastic.sharing import Shares
 from ntp_ext.errors import CommunicationError, Refusal
 from ntp_ext.layers import Dropout, MixtureOfExperts, ParallelAttention
 from ntp_ext.metrics import StepResult
@@ -43,6 +44,10 @@ Record = dict[str, Any]  # of a committed step: all that a rank needs to make it
 
 class OutOfStep(Refusal):
     """Ranks brought different batches or learning rates to a step."""
+
+
+class Unreadable(Refusal):
+    """Some replica cannot read its rows, so no rank has begun the step."""
 
 
 class Asked(CommunicationError):
@@ -105,23 +110,29 @@ class Transaction:
     def open(self, window: Window | None, count: Callable[[Batch], Any], asked: bool) -> Attempt:
         """Agree with all ranks on the step's work, unless any was `asked` to change the job."""
         assert self._scheduler
-        shares = self.pacer.shares(window)
-        seed = self._agree(window, shares, asked)
-        terms = sum(int(count(rows)) for rows in window.rows(0, sum(shares))) if window else 0
+        shares, fault = self.pacer.shares(window), None
+        try:
+            if window:
+                window.read(shares.own)
+        except ValueError as error:
+            fault = error
+        seed = self._agree(window, shares, asked, fault)
+        parts = window.parts(0, sum(shares.counts)) if window else []
+        terms = sum(count_terms(part, count) for part in parts)
         self.phase, self._undo = Phase.OPEN, self._state.savepoint()
         self._state.model.zero_grad()
-        split = partial(self.pacer.split, window, shares)
+        split = partial(self.pacer.sharer.split, window, shares.own)
         work = Work(window, shares, terms, seed)
         attempt = Attempt(work, self._job, self._scheduler, split, self._experts)
         if self._gather:
-            is_idle = bool(shares) and not shares[self._job.replica]
+            is_idle = bool(window) and not shares.counts[self._job.replica]
             self._gather.begin(partial(attempt.stopwatch.lap, None), is_idle)
         return attempt
 
     def announce_stranding(self) -> None:
         """Meet the ranks that are opening the next step, as the store has failed this one."""
         with suppress(Stranded):
-            self._agree(None, (), asked=False)
+            self._agree(None, Shares(), asked=False)
 
     def commit(self, attempt: Attempt) -> tuple[Record, Sums]:
         """Complete the sync, and sum all ranks' norms, metrics and times."""
@@ -201,20 +212,22 @@ class Transaction:
             self._state.tensors.masters.offer(self._gather.views)
             self._gather.expect()
 
-    def _agree(self, window: Window | None, shares: tuple[int, ...], asked: bool) -> int | None:
+    def _agree(
+        self, window: Window | None, shares: Shares, asked: bool, fault: ValueError | None = None
+    ) -> int | None:
         """Check that all ranks are about to do the same, and give them one seed for dropout."""
         activity, fingerprint = self._job.epoch.activity, window.fingerprint if window else 0
-        digests = [fingerprint, hash(self._rates()) >> 1, hash(shares) >> 1]
+        digests = [fingerprint, hash(self._rates()) >> 1, shares.digest]
         # Each stage calls the loss, and must draw the same noise for a micro-batch.
         is_random = self._job.launched.has_stages or any(starmap(getattr, self._noises))
         seed = int(torch.randint(1, 2**60, (), device="cpu")) if is_random else 0
-        facts = self._job.member.is_stranded, asked, seed, int(activity.took * 1000)
+        facts = self._job.member.is_stranded, asked, bool(fault), seed, int(activity.took * 1000)
         own = torch.tensor([*facts, *digests], device="cpu")
         bounds = upload(torch.stack([own, -own]), self._job.device)
         bounds = download(self._job.world.all_reduce(bounds, "max"))
         self._job.wait()
         highest, lowest = bounds[:, len(facts) :].tolist()
-        any_stranded, any_asked, seed, milliseconds = bounds[0, : len(facts)].tolist()
+        any_stranded, any_asked, any_fault, seed, milliseconds = bounds[0, : len(facts)].tolist()
         if any_stranded:
             raise Stranded
         if any_asked:
@@ -228,8 +241,19 @@ class Transaction:
                 )
         if highest[-1] != -lowest[-1]:  # hosts may round differently; a new epoch evens that out
             raise CommunicationError("ranks came to different shares of the batch")
+        if any_fault:
+            self._refuse_together(fault)
         activity.open(milliseconds / 1000, has_batch=window is not None)
         return seed or None
+
+    def _refuse_together(self, fault: ValueError | None) -> None:
+        """Tell all ranks what only those that read the rows have found."""
+        try:
+            with self._job.control.all_or_none("reading"):
+                if fault:
+                    raise fault
+        except Refusal as refusal:
+            raise Unreadable(str(refusal)) from None
 
     def _record(
         self, work: Work, totals: SyncResult, metrics: dict[str, float], skipped: str | None
@@ -237,19 +261,20 @@ class Transaction:
         state = self._state
         loss, balancing = metrics.pop("loss", math.nan), metrics.pop("balancing_loss", None)
         result = StepResult(
-            *(state.steps + 1, loss, totals.grad_norm, work.terms, work.shares, skipped),
+            *(state.steps + 1, loss, totals.grad_norm, work.terms, work.shares.counts, skipped),
             *(self._rates()[0], balancing),
             metrics=metrics,
         )
         position = Position.after(state.steps, state.last)
         if work.window:
-            position = work.window.advance(position, sum(work.shares))
+            position = work.window.advance(position, sum(work.shares.counts))
         else:
             position = Position(position.batches + 1)
         return {
             "result": {name: value for name, value in asdict(result).items() if name != "replicas"},
             "unused": totals.unused,
             "batch": position.digest,
+            "mark": position.mark,
             "position": [position.batches, position.rows],
         }
 

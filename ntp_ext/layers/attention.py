@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from ntp_ext.comm import Job, copy_to_shards
 from ntp_ext.layers import dropout as masks
 from ntp_ext.layers.linear import ColumnParallelLinear, RowParallelLinear
+from ntp_ext.layers.packing import Packing, flex
 from ntp_ext.layers.sharded import ShardedModule, mark_partial
 from ntp_ext.plan import Axis, Heads
 
 Qkv = Literal["separate", "block", "interleaved"]
+Piece = tuple[Tensor, Tensor, Tensor, Tensor | None]  # queries, keys, values and their mask
 
 
 def attend(
@@ -45,7 +47,7 @@ def _attend(
     value: Tensor,
     pairing: list[int],
     job: Job,
-    mask: Tensor | None,
+    mask: Tensor | Packing | None,
     causal: bool,
     dropout: float,
     scale: float | None,
@@ -56,37 +58,76 @@ def _attend(
         raise ValueError(
             f"this rank has {expected} query and KV heads, not {query.shape[1], key.shape[1]}"
         )
-    # No fused kernel caps scores, and on CPU none drops any.
-    is_fused = not softcap and (query.is_cuda or not dropout)
+    packing = mask if isinstance(mask, Packing) else None
+    is_flex = packing is not None and packing.blocks is not None
+    # Only flex attention caps scores in its kernel, and on CPU no kernel drops any.
+    is_fused = is_flex or (not softcap and (query.is_cuda or not dropout))
     # A rank's queries can pair unevenly with its KV heads (4/4/1), which SDPA cannot express.
     uneven = len({pairing.count(head) for head in pairing}) > 1
     grouped = len(pairing) > key.shape[1]
     # On CUDA only the flash and cuDNN kernels take groups; the fallback stores every score.
-    slow = query.is_cuda and (mask is not None or value.dtype == torch.float32)
+    has_mask = mask is not None and (packing is None or packing.window is not None)
+    slow = query.is_cuda and not is_flex and (has_mask or value.dtype == torch.float32)
     if uneven or (grouped and (slow or not is_fused)):
         key, value = (for_each_query(each, pairing, 1) for each in (key, value))
         grouped = False
-    causal = causal and mask is None
-    if is_fused:
-        if dropout:
-            query = masks.seed_device(query, job.handle, True)
-        if pairing:
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
+    if is_fused and dropout:
+        query = masks.seed_device(query, job.handle, True)
+
+    def run(pieces: list[Piece]) -> list[Tensor]:
+        if not is_fused:
+            return _with_scores(pieces, causal, dropout, scale, softcap, job)
+        return [
+            F.scaled_dot_product_attention(
+                q, k, v, m, dropout, causal and m is None, scale=scale, enable_gqa=grouped
             )
+            for q, k, v, m in pieces
+        ]
+
+    if is_fused and not pairing:
+        output = query + key.sum() + value.sum()  # empty, but all three stay in the graph
+    elif isinstance(mask, Packing):
+        q, k, v = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
+        if is_flex:
+            output = flex(q, k, v, mask.blocks, scale, softcap)
         else:
-            output = query + key.sum() + value.sum()  # empty, but all three stay in the graph
-        # Whatever draws from that generator next must again agree within the replica.
-        return masks.seed_device(output, job.handle, False) if dropout else output
-    scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    if causal:
-        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if mask is not None:
-        lowest = torch.finfo(scores.dtype).min  # not -inf, which makes NaN of a row of padding
-        scores = scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask
-    return masks.dropout(scores.softmax(-1), dropout, job, sharded=True).to(value.dtype) @ value
+            output = torch.cat(run(list(mask.pieces(q, k, v))), 2)
+        output = output[0].unflatten(1, (query.shape[0], query.shape[2])).transpose(0, 1)
+    else:
+        (output,) = run([(query, key, value, mask)])
+    # Whatever draws from that generator next must again agree within the replica.
+    return masks.seed_device(output, job.handle, False) if is_fused and dropout else output
+
+
+def _with_scores(
+    pieces: list[Piece],
+    causal: bool,
+    dropout: float,
+    scale: float | None,
+    softcap: float | None,
+    job: Job,
+) -> list[Tensor]:
+    """Attend step by step, which keeps each piece's scores."""
+    weights = []
+    for query, key, _, mask in pieces:
+        scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
+        if causal and mask is None:
+            mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if mask is not None and mask.dtype == torch.bool:
+            # Not -inf, which makes NaN of a row of padding.
+            scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+        elif mask is not None:
+            scores = scores + mask
+        weights.append(scores.softmax(-1))
+    if len(weights) == 1:
+        weights = [masks.dropout(weights[0], dropout, job, sharded=True)]
+    elif dropout:  # with one mask for all, as later ones depend on how many came before
+        flat = masks.dropout(torch.cat([w.flatten() for w in weights]), dropout, job, sharded=True)
+        parts = flat.split([each.numel() for each in weights])
+        weights = list(map(Tensor.view_as, parts, weights))
+    return [w.to(value.dtype) @ value for w, (_, _, value, _) in zip(weights, pieces, strict=True)]
 
 
 def for_each_query(kv: Tensor, pairing: list[int], dim: int) -> Tensor:
@@ -106,7 +147,7 @@ class ParallelAttention(ShardedModule):
 
     Args:
         q_norm, k_norm: Modules that act on each head's features alone.
-        softcap: Scores are squashed to within this. They are then all kept in memory.
+        softcap: Scores are squashed to within this. Only flex attention then keeps none.
         qkv: "separate" has three projections. "block" has one, with all queries, then all keys,
             then all values. "interleaved" has one, with each head's query, key and value together.
         names: Of a fused projection and of the output's, where a model has its own.
@@ -161,7 +202,7 @@ class ParallelAttention(ShardedModule):
     def forward(
         self,
         input: Tensor,
-        mask: Tensor | None = None,
+        mask: Tensor | Packing | None = None,
         rotate: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Attend, with `rotate` applied to queries and keys of `[batch, heads, sequence, dim]`."""

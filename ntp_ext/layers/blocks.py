@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ntp_ext.comm.ops import SEQUENCE, gather_from_shards, sequence_parts, split
 from ntp_ext.layers.dropout import replace_dropouts
 from ntp_ext.layers.experts import MixtureOfExperts
 from ntp_ext.layers.linear import ColumnParallelLinear
+from ntp_ext.layers.packing import Packing
 from ntp_ext.layers.sharded import mark_partial
 from ntp_ext.layers.vocabulary import VocabParallelEmbedding
 
@@ -131,8 +133,8 @@ class BlockRunner:
             block.gradient_checkpointing = False
         try:
             with _sequence_of(length, self.stack.job):
-                if not self.is_compiled:
-                    return self.forward(block, hidden, *args, **kwargs)
+                if not self.is_compiled or _goes_row_by_row(*args, *kwargs.values()):
+                    return type(block).forward(block, hidden, *args, **kwargs)
                 for parameter in block.parameters():
                     parameter.detach()  # a first use waits for a gather, which cannot be traced
                 for tensor in tree_leaves((hidden, args, kwargs)):
@@ -144,6 +146,14 @@ class BlockRunner:
         finally:
             if recomputes:
                 block.gradient_checkpointing = True
+
+
+def _goes_row_by_row(*arguments: object) -> bool:
+    """Tell whether attention loops over packed rows, which every pass would compile anew."""
+    found = any(isinstance(each, Packing) and each.blocks is None for each in arguments)
+    if found:
+        warnings.warn("packed rows are compiled only with flex attention", stacklevel=1)
+    return found
 
 
 def _mixtures(block: nn.Module) -> list[MixtureOfExperts]:

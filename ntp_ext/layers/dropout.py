@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,23 @@ from torch import Tensor, nn
 from ntp_ext.comm import Job
 from ntp_ext.comm.ops import SEQUENCE, sequence_parts
 from ntp_ext.comm.ordering import ordered_operator
+
+
+class Places(NamedTuple):
+    """Says where a micro-batch's samples are in the global batch.
+
+    Attributes:
+        rows: If they are packed, the place and the length of each.
+    """
+
+    first: int
+    rows: tuple[tuple[int, int], ...] = ()
+
+
+class _Seeded(tuple[int, int]):
+    """Holds a pass's seed and its first sample's place, with the `rows` of `Places`."""
+
+    rows: tuple[tuple[int, int], ...] = ()
 
 
 class Dropout(nn.Dropout):
@@ -80,8 +98,15 @@ def _draw(
             )
         shape[SEQUENCE], start = sum(parts), sum(parts[: job.shard])
     mask = like.new_empty(shape, dtype=dtype)
-    samples = list(mask) if job.current_pass.seeded and like.dim() > 2 else [mask]
-    for sample, seed in zip(samples, _next_seeds(job, sharded, len(samples)), strict=True):
+    seeded = job.current_pass.seeded
+    rows = getattr(seeded, "rows", ())
+    lengths = [length for _, length in rows]
+    if rows and shape[: SEQUENCE + 1] == [1, sum(lengths)] and like.dim() > 2:
+        samples, places = list(mask[0].split(lengths)), [place for place, _ in rows]
+    else:
+        samples = list(mask) if seeded and like.dim() > 2 else [mask]
+        places = [(seeded[1] if seeded else 0) + index for index in range(len(samples))]
+    for sample, seed in zip(samples, _next_seeds(job, sharded, places), strict=True):
         fill(sample, generator=generator.manual_seed(seed))
     if not is_part:
         return mask
@@ -93,15 +118,19 @@ def _draw(
 def seed_device(tensor: Tensor, handle: int, sharded: bool) -> Tensor:
     """Seed the GPU's generator, which is the only one that fused attention can use."""
     # It returns a tensor so that the kernel that takes it cannot run before this.
-    (seed,) = _next_seeds(Job.of(handle), sharded, count=1)
+    job = Job.of(handle)
+    (seed,) = _next_seeds(job, sharded, [(job.current_pass.seeded or (0, 0))[1]])
     _seed_gpu(tensor.device, seed)
     return tensor.clone()
 
 
 @contextmanager
-def seeded_pass(job: Job, seed: int, first_sample: int) -> Iterator[None]:
-    """Seed a forward and backward pass over the global batch's samples from `first_sample` on."""
-    job.current_pass.seeded = seed, first_sample
+def seeded_pass(
+    job: Job, seed: int, first_sample: int, rows: tuple[tuple[int, int], ...] = ()
+) -> Iterator[None]:
+    """Seed a forward and backward pass over the samples at these `Places` of the global batch."""
+    job.current_pass.seeded = seeded = _Seeded((seed, first_sample))
+    seeded.rows = rows
     try:
         with torch.random.fork_rng([job.device] * (job.device.type == "cuda")):
             torch.default_generator.manual_seed(_hash(job.current_pass.seeded))
@@ -143,16 +172,18 @@ def _seed_gpu(device: torch.device, seed: int) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def _next_seeds(job: Job, sharded: bool, count: int) -> list[int]:
+def _next_seeds(job: Job, sharded: bool, places: list[int]) -> list[int]:
     shard = job.shard if sharded else -1
     if not job.current_pass.seeded:
-        return [_hash((int(torch.randint(2**60, (), device="cpu")), job.group, shard))] * count
+        return [_hash((int(torch.randint(2**60, (), device="cpu")), job.group, shard))] * len(
+            places
+        )
     # The generator's seed counts the masks of a pass. It is part of the state that recomputation
     # puts back, and unlike the next number it does not depend on what else has been drawn.
     counter = torch.default_generator.initial_seed()
     torch.default_generator.manual_seed(counter + 1)
-    (seed, first), use = job.current_pass.seeded, counter - _hash(job.current_pass.seeded)
-    return [_hash((seed, use, first + index, shard)) for index in range(count)]
+    (seed, _), use = job.current_pass.seeded, counter - _hash(job.current_pass.seeded)
+    return [_hash((seed, use, place, shard)) for place in places]
 
 
 def _hash(numbers: tuple[int, ...]) -> int:

@@ -2,7 +2,8 @@
 
 transformers would ask the device whether a batch is padded or packed, and takes any padding for a
 reason to build a dense mask. It finds its mask function by the config's `_attn_implementation`, so
-for the length of a call that names the function for this kind of batch.
+for the length of a call that names the function for this kind of batch. For packed rows, that
+returns a `Packing` in place of a mask.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ from torch import Tensor, nn
 from ntp_ext.comm.transfers import on_host
 from ntp_ext.layers import ParallelAttention
 from ntp_ext.layers.loss import IGNORED
+from ntp_ext.layers.packing import Packing, can_flex
 
 STOCK, CAUSAL, PADDED, PACKED = "sdpa", "ntp_ext_causal", "ntp_ext_padded", "ntp_ext_packed"
+ROWS = "_ntp_ext_rows"  # of a config, during a call: where rows start, and whether flex runs
 
 
 def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> None:
@@ -37,16 +40,25 @@ def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> 
         return
     for name, function in (CAUSAL, _causal), (PADDED, _padded), (PACKED, _packed):
         AttentionMaskInterface.register(name, function)
-    chooser = _Chooser(model, is_known)
+    chooser = _Chooser(model, [each for some in attentions for each in some], is_known)
+    model._keeps_rows_apart = is_known
     model.register_forward_pre_hook(chooser.note_targets, with_kwargs=True)
     model.base_model.register_forward_pre_hook(chooser.choose, with_kwargs=True)
     model.base_model.register_forward_hook(chooser.reset, always_call=True)
 
 
+def keeps_rows_apart(model: nn.Module) -> bool:
+    """Tell whether a model is known to treat rows that `position_ids` mark as separate samples."""
+    return any(getattr(each, "_keeps_rows_apart", False) for each in model.modules())
+
+
 class _Chooser:
     """Picks the base model's mask for each call, from labels that only the whole model gets."""
 
-    def __init__(self, model: Any, knows_packing: bool) -> None:
+    def __init__(
+        self, model: Any, attentions: list[ParallelAttention], knows_packing: bool
+    ) -> None:
+        self._config, self._attentions = model.config, attentions
         self._knows_packing = knows_packing
         self._positional = list(signature(model.forward).parameters)
         self._call: dict[str, Any] = {}
@@ -61,6 +73,7 @@ class _Chooser:
 
     def reset(self, base: Any, *_: Any) -> None:
         self._call = {}
+        vars(base.config).pop(ROWS, None)
         _select(base.config, STOCK)
 
     def _kind_and_mask(self, args: Any, kwargs: dict[str, Any]) -> tuple[str, Tensor | None]:
@@ -71,15 +84,27 @@ class _Chooser:
             tokens = embeddings[..., 0]
         if torch.compiler.is_compiling() or len(args) > 1 or tokens is None or tokens.dim() != 2:
             return STOCK, None
-        if mask is not None:
-            if getattr(mask, "shape", None) != tokens.shape:
-                return STOCK, None
-            return PADDED if self._needs(on_host(mask).bool()) else CAUSAL, None
-        if positions is None or not sequence_starts(on_host(positions)).any():
-            return CAUSAL, torch.ones_like(tokens, dtype=torch.bool)
-        if self._knows_packing:
-            return PACKED, sequence_starts(positions).expand_as(tokens)
-        return STOCK, None
+        if mask is not None and getattr(mask, "shape", None) != tokens.shape:
+            return STOCK, None
+        if mask is not None and self._needs(on_host(mask).bool()):
+            return PADDED, None
+        starts = torch.zeros(tokens.shape, dtype=torch.bool, device="cpu")
+        if mask is None and positions is not None:
+            starts = sequence_starts(on_host(positions)).expand(tokens.shape)
+        all_real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else None
+        has_flex = all(
+            can_flex(tokens.device, each.heads.dim, each.dropout * each.training)
+            for each in self._attentions
+        )
+        if self._knows_packing and (starts.any() or (has_flex and self._is_dense(tokens.shape[1]))):
+            vars(self._config)[ROWS] = starts, has_flex
+            return PACKED, all_real
+        return (STOCK, None) if starts.any() else (CAUSAL, all_real)
+
+    def _is_dense(self, length: int) -> bool:
+        """Tell whether SDPA would need a mask for the window, or could not cap the scores."""
+        window = getattr(self._config, "sliding_window", None)
+        return bool(window and length >= window) or any(m.softcap for m in self._attentions)
 
     def _needs(self, real: Tensor) -> bool:
         """Tell whether padding must be hidden: from a real token after it, or from the loss."""
@@ -119,11 +144,9 @@ def _padded(**options: Any) -> Tensor | None:
     return _sdpa_mask(**options | {"allow_is_causal_skip": False})
 
 
-def _packed(attention_mask: Tensor, **options: Any) -> Tensor | None:
-    """Keep each token within its own sequence. `attention_mask` holds their `sequence_starts`."""
-    mask, sequence = _padded(**options), attention_mask.cumsum(-1)[:, None]
-    assert mask is not None
-    return mask & (sequence[..., :, None] == sequence[..., None, :])
+def _packed(config: Any, device: torch.device, local_size: int | None = None, **_: Any) -> Packing:
+    starts, has_flex = vars(config)[ROWS]
+    return Packing.of(starts, local_size, device if has_flex else None)
 
 
 def _sdpa_mask(**options: Any) -> Tensor | None:

@@ -66,7 +66,7 @@ class Balancer:
     def whole_shares(self, samples: int) -> list[int]:
         return self._shares(samples, self.speeds, "fixed")
 
-    def lags(self, shares: Sequence[int], seconds: Sequence[float]) -> list[float | None]:
+    def lags(self, shares: Sequence[float], seconds: Sequence[float]) -> list[float | None]:
         """Return the lag that power has to make up for each replica, or None if it is not known.
 
         That is its time for a sample over a full replica's. If shares cannot move back to it, it
@@ -89,7 +89,7 @@ class Balancer:
             self.speeds[replica] = self.planned[replica] * speed_up
             self._window.clear()
 
-    def observe(self, samples: int, shares: Sequence[int], seconds: Sequence[float]) -> None:
+    def observe(self, samples: int, shares: Sequence[float], seconds: Sequence[float]) -> None:
         """Note each replica's compute time for its share of a batch of `samples`."""
         warm, self._warm = self._warm, True  # the first step allocates, tunes and compiles
         rates = {r: n / seconds[r] for r, n in enumerate(shares) if n and seconds[r] > 0}

@@ -15,18 +15,20 @@ from torch.optim.lr_scheduler import LRScheduler
 from ntp_ext.checkpoint import Checkpoints
 from ntp_ext.comm import Job
 from ntp_ext.comm.tracing import traced
-from ntp_ext.data.batch import Batch, digest
+from ntp_ext.data.batch import Batch, Window, count_terms, digest
 from ntp_ext.data.feed import Batches, Feed, check_order
+from ntp_ext.data.sources import Indexed, Passes, Source
 from ntp_ext.elastic import Attempt, Elastic
 from ntp_ext.elastic.experts import ExpertTally
 from ntp_ext.errors import Refusal, RolledBack
 from ntp_ext.metrics import Change, Metrics, StepResult
 from ntp_ext.metrics.results import ALREADY_TRAINED
+from ntp_ext.models.masks import keeps_rows_apart
 from ntp_ext.pipeline import forward_backward
 from ntp_ext.plan import Policy
 from ntp_ext.plan.balance import Balance
 from ntp_ext.power import PowerBoost
-from ntp_ext.train.objective import LossFn, choose_objective, loss_and_metrics
+from ntp_ext.train.objective import LossFn, causal_lm_loss, choose_objective, loss_and_metrics
 
 
 class Trainer:
@@ -79,7 +81,7 @@ class Trainer:
         self.model = model
         self.optimizer = optimizer
         self.job = job
-        self.steps = self._pass_start = 0
+        self.steps = self._passes = self._pass_start = 0
         self._micro_batch, self._compute_dtype = micro_batch, compute_dtype
         self._experts = ExpertTally(model, job)
         with job.control.all_or_none("Trainer"):
@@ -124,28 +126,38 @@ class Trainer:
         """Count the steps that were skipped for their gradient since the last update."""
         return self._elastic.non_finite_steps
 
-    def run(self, batches: Batches) -> Iterator[StepResult]:
+    def run(self, batches: Batches, epochs: int | None = None) -> Iterator[StepResult]:
         """Train on all of `batches`, going to wherever a resume, a join or a rollback says.
 
         Args:
-            batches: One pass of global batches, in an order that repeats. It follows the passes
+            batches: A list or a loader with one pass of global batches, which follows the passes
                 that earlier calls have finished. Or a function that gives all batches from a given
                 index on, which saves reading the earlier ones.
+            epochs: Make so many passes, and call any `set_epoch` before each. A rollback can then
+                go back into an earlier one.
         """
-        elastic, feed = self._elastic, Feed(batches, self._pass_start)
+        source: Source
+        if isinstance(batches, Source) or callable(batches):
+            if epochs is not None:
+                raise ValueError("epochs is for a list or a loader, as a function gives all passes")
+            source = batches if isinstance(batches, Source) else Indexed(batches)
+        else:
+            source = Passes(batches, self._passes, self._pass_start, epochs)
+        elastic, feed = self._elastic, Feed(source)
         elastic.join()
         while feed.seek(position := elastic.position):
             with closing(elastic.loop()) as turns:
                 self.steps = next(turns)
                 if not (window := feed.window(position)):
                     break
+                feed.read_ahead(window, position, elastic.prefetch)
                 result = elastic.step(self._backward, window, count=self._count)
             self.steps = elastic.steps
             if result.committed:
                 yield result
         else:
             self.steps = feed.end  # the job is past this whole pass
-        self._pass_start = feed.end
+        self._passes, self._pass_start = self._passes + (epochs or 1), feed.end
 
     def step(self, batch: Batch) -> StepResult:
         """Train on a global batch: the same tensors on every rank, with samples first.
@@ -196,9 +208,18 @@ class Trainer:
             attempt.record(**means)
             return means["loss"]
 
+        self._check_packing(attempt.work.window)
         if not self.model.training:
             self.model.train()
         attempt.forward_backward(loss_of, self._micro_batch)
+
+    def _check_packing(self, window: Window | None) -> None:
+        is_apart = self._loss is not causal_lm_loss or keeps_rows_apart(self.model)
+        if window and window.is_packed and not is_apart:
+            raise Refusal(
+                f"a {type(self.model).__name__} is not known to keep packed rows apart. If its "
+                "causal attention does so by position_ids, say that with a loss_fn of your own"
+            )
 
     def _forward(self, batch: Batch) -> dict[str, Tensor]:
         device, autocast = self.job.device, self._compute_dtype != torch.float32
@@ -220,7 +241,8 @@ class Trainer:
             with torch.no_grad(), torch.random.fork_rng(gpus), self._experts.deferred():
                 for batch in batches:
                     fingerprint = hash((fingerprint, digest(batch)))
-                    tokens += int(self._count(batch))
+                    tokens += count_terms(batch, self._count)
+                    self._check_packing(Window.of(batch))
                     pieces = self._elastic.split(batch, self._micro_batch)
                     total += sum(forward_backward(loss_of, pieces, job))
         finally:

@@ -5,11 +5,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from small_data import padded_batches
 from tokenizers.processors import TemplateProcessing
 
 from ntp_ext import textfile
 from ntp_ext.cli.training import demo
-from ntp_ext.data import reader as data
+from ntp_ext.data import formats as data
+from ntp_ext.data.ragged import Ragged
 from ntp_ext.data.reader import SampleReader
 from ntp_ext.data.rows import LOSS_MASKS
 
@@ -145,26 +147,28 @@ def test_batches_pad_wrap_and_shuffle_by_seed(read):
 
     def order(seed):
         return [
-            i for b in islice(samples.batches(6, seed), 3) for i in b["input_ids"][:, 0].tolist()
+            i
+            for b in islice(padded_batches(samples, 6, seed), 3)
+            for i in b["input_ids"][:, 0].tolist()
         ]
 
     assert order(None) == [*range(9), *range(9)]
     assert order(1) == order(1) != order(2)
     assert order(1)[:9] != order(1)[9:]
     assert sorted(order(1)[:9]) == sorted(order(1)[9:]) == [*range(9)]
-    assert next(samples.batches(2, None))["labels"].tolist() == [[0, 0, -100], [1, 1, 1]]
+    assert next(padded_batches(samples, 2, None))["labels"].tolist() == [[0, 0, -100], [1, 1, 1]]
 
 
 def test_a_run_recorded_by_an_earlier_release_finds_the_same_data(read):
     samples = read("".join(json.dumps({"input_ids": [i] * (2 + i % 2)}) + "\n" for i in range(9)))
-    resumed = islice(samples.batches(4, 7, start=2), 2)
+    resumed = islice(padded_batches(samples, 4, 7, start=2), 2)
     assert [batch["input_ids"][:, 0].tolist() for batch in resumed] == [[5, 6, 0, 1], [3, 7, 2, 8]]
     assert samples.checksum() == [394535596, 394535596, 1304387327]
 
 
 def test_in_order_gives_each_sample_once(read):
     samples = read(ROWS)
-    batches = [batch["labels"].tolist() for batch in samples.in_order(2)]
+    batches = [batch["labels"].tolist() for batch in map(Ragged.padded, samples.in_order(2))]
     assert list(map(len, batches)) == [2, 1]
     assert (batches[0][0][:4], batches[1][0][:3]) == ([-100, 6, 7, -100], [8, 9, -100])
     assert samples.token_count == 13
@@ -231,16 +235,13 @@ def test_all_of_a_rows_masks_hold_together(read):
 @pytest.mark.parametrize(
     ("content", "name"),
     [
-        ("prompt,completion\nTide?,High.\n", "a.csv"),
-        ("q\ta\nTide?\tHigh.\n", "a.TSV"),
-        ('\ufeff"id";"Text"\r\n1;High.\r\n', "a.txt"),
+        ('\ufeff"id";"Text"\r\n1;a\r\n2;b\r\n', "a.txt"),
         ('[{"text": "a"}, {"text": "b"}]', "a.txt"),
-        ('{\n  "text": "a"\n}\n', "rows"),
+        ('{\n  "text": "a"\n}\n{\n  "text": "b"\n}\n', "rows"),
     ],
 )
-def test_a_table_is_not_learnt_as_text(read, content, name):
-    with pytest.raises(ValueError, match="Convert it to JSON Lines"):
-        read(content, name)
+def test_a_table_is_not_learnt_as_text(read, tokenizer, content, name):
+    assert tokenizer.decode(read(content, name).tokens) == "a<|end|>b<|end|>"
 
 
 @pytest.mark.parametrize("text", ["Well, text, you say?\n", "[1] A note\n", "{a, b}\n", "Text\n"])
@@ -253,8 +254,10 @@ def test_several_files_of_any_kind_are_shuffled_as_one(tmp_path):
     np.save(tmp_path / "b.npy", np.array([[3, 3], [4, 4]]))
     samples = SampleReader(None, 9, 8).read_all([tmp_path / "a.jsonl", tmp_path / "b.npy"])
     assert (len(samples), samples.token_count, samples.target_count) == (4, 9, 5)
-    assert next(samples.batches(4, None))["input_ids"][:, 0].tolist() == [1, 2, 3, 4]
-    orders = {tuple(b["input_ids"][:, 0].tolist()) for b in islice(samples.batches(4, 0), 9)}
+    assert next(padded_batches(samples, 4, None))["input_ids"][:, 0].tolist() == [1, 2, 3, 4]
+    orders = {
+        tuple(b["input_ids"][:, 0].tolist()) for b in islice(padded_batches(samples, 4, 0), 9)
+    }
     assert {tuple(sorted(order)) for order in orders} == {(1, 2, 3, 4)}
     assert {order[0] for order in orders} == {1, 2, 3, 4}
 

@@ -13,6 +13,8 @@ PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}<|end|>\n{% 
 FORGETFUL = PLAIN.replace(
     "m.content | trim", "m.content if loop.last else m.content.split('</think>')[-1]"
 )
+# As DeepSeek-R1's does, this prompts for reasoning, and shows none.
+THINKING = FORGETFUL.replace("loop.last", "false").replace("[assistant]", "[assistant]<think>\n")
 WITH_TOOLS = "{% for tool in tools or [] %}({{ tool.name }}){% endfor %}" + PLAIN.replace(
     "<|end|>",
     "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|end|>",
@@ -150,7 +152,6 @@ def test_long_conversations_are_cut_or_left_out_and_counted(read, shown):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ([], 'no message from the "assistant"'),
         ([user("q"), assistant("a", train="no")], 'message 2: "train" must be true, false'),
         ([user("q"), assistant("a", train_detail=[1])], 'message 2: "train_detail" must be a list'),
         ([assistant("a")], "message 1 answers nothing"),
@@ -181,7 +182,7 @@ def test_a_bad_conversation_is_refused_by_file_line_and_cause(read, row, cause):
     [
         (None, '"messages" need a tokenizer with a chat template'),
         ("{{ raise_exception('no system role') }}", "first 2 messages: no system role"),
-        (PLAIN.replace("[assistant]", "[assistant]<hm>"), "cannot tell where message 3 begins"),
+        (THINKING.replace("[-1]", "[-1] | length"), "cannot tell where message 3 begins"),
         (PLAIN.replace("in messages", "in messages[1:]"), "leaves out the content of message 1"),
         (FORGETFUL.replace("loop.last", "false"), "leaves out the reasoning of message 3"),
     ],

@@ -7,8 +7,10 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from small_data import padded_batches
 
 from ntp_ext.cli.training import demo
+from ntp_ext.data.ragged import Ragged
 from ntp_ext.data.reader import SampleReader
 from ntp_ext.data.shuffle import permuted
 
@@ -22,7 +24,7 @@ def read(path, token_dtype=None, length=5, vocabulary=1000):
 
 def rows(samples):
     found = []
-    for batch in samples.in_order(2):
+    for batch in map(Ragged.padded, samples.in_order(2)):
         for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
             assert ids[labels != -100].tolist() == labels[labels != -100].tolist()
             found.append(ids[labels != -100].tolist())
@@ -182,13 +184,13 @@ def test_archives_are_not_taken_for_tokens(tmp_path):
 
 def test_shuffling_is_seeded_and_resumes_at_any_batch(tmp_path):
     samples = read(numpy_file(tmp_path, np.arange(100)), length=2)
-    order = firsts(samples.batches(20, 1), 5)
-    assert sorted(order[:50]) == sorted(order[50:]) == firsts(samples.batches(50, None), 1)
+    order = firsts(padded_batches(samples, 20, 1), 5)
+    assert sorted(order[:50]) == sorted(order[50:]) == firsts(padded_batches(samples, 50, None), 1)
     assert order[:50] != order[50:]
-    assert order != firsts(samples.batches(20, 2), 5)
-    assert order == firsts(samples.batches(4, 1), 25)
+    assert order != firsts(padded_batches(samples, 20, 2), 5)
+    assert order == firsts(padded_batches(samples, 4, 1), 25)
     for start in range(5):
-        assert firsts(samples.batches(20, 1, start), 5 - start) == order[20 * start :]
+        assert firsts(padded_batches(samples, 20, 1, start), 5 - start) == order[20 * start :]
     assert order[:6] == [66, 52, 32, 28, 8, 68]  # runs that resume rely on it
 
 
@@ -212,14 +214,14 @@ def test_a_terabyte_is_neither_scanned_nor_held(tmp_path):
     try:
         pickled = pickle.dumps(read(path, "uint16", length=1000))
         samples = pickle.loads(pickled)
-        batch = next(samples.batches(4, 1, start=10**8))
+        batch = next(padded_batches(samples, 4, 1, start=10**8))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert len(pickled) < 1000 and peak < 1 << 20
     assert (samples.token_count, batch["input_ids"].shape) == (1 << 39, (4, 1000))
     with pytest.raises(ValueError, match=r"sparse\.bin, index \[1000000001\] .* token 1000 is out"):
-        next(samples.batches(1, None, start=10**6))
+        next(padded_batches(samples, 1, None, start=10**6))
 
 
 @pytest.mark.parametrize("place", [0, -1])

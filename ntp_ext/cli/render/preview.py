@@ -14,7 +14,8 @@ from ntp_ext.cli.profiles import profile_of
 from ntp_ext.cli.training.inputs import Inputs
 from ntp_ext.cli.training.settings import Settings
 from ntp_ext.cli.training.source import loading, stop_at
-from ntp_ext.data.samples import Samples, Tokens
+from ntp_ext.data.ragged import Tokens
+from ntp_ext.data.samples import Samples
 from ntp_ext.layers.loss import IGNORED
 from ntp_ext.models.pretrained import blank_model
 from ntp_ext.models.weights import SavedWeights
@@ -41,13 +42,13 @@ def preview(settings: Settings, layout: Layout | None, inputs: Inputs) -> None:
     console.print(f"data: {_counts(samples)}")
     if inputs.held_out:
         console.print(f"held out: {_counts(inputs.held_out)}")
-    passes = steps * settings.global_batch / len(samples)
-    console.print(
-        f"{_some(steps, 'step')} of {_some(settings.global_batch, 'sample')}: {passes:,.2f} passes"
-    )
+    passes, size = float(steps * inputs.passes_in_a_step(settings)), settings.global_tokens
+    step = _some(size, "token") if size else _some(settings.global_batch, "sample")
+    console.print(f"{_some(steps, 'step')} of {step}: {passes:,.2f} passes")
     for note in notes:
         console.print(note)
-    first = samples.first(SHOWN, settings.seed if settings.shuffle else None)
+    seed = settings.seed if settings.shuffle else None
+    first = samples.read(samples.order(seed, 0, min(SHOWN, len(samples))))
     for number, (tokens, labels) in enumerate(first, 1):
         learnt = (labels[1:] != IGNORED).sum()
         console.print(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 
 from ntp_ext.checkpoint.manifest import Checkpoint
 from ntp_ext.cli.training import demo
@@ -11,9 +13,12 @@ from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.cli.training.record import Record, changed_flag
 from ntp_ext.cli.training.settings import Settings
 from ntp_ext.cli.training.source import Source
-from ntp_ext.data.batch import Batch, Position, digest
+from ntp_ext.data.batch import Batch, Position
+from ntp_ext.data.feed import is_last_batch
 from ntp_ext.data.reader import SampleReader
+from ntp_ext.data.rows import parse_columns
 from ntp_ext.data.samples import Samples
+from ntp_ext.data.sources import SampleStream
 from ntp_ext.models import needs_mask
 from ntp_ext.state.codec import decode
 from ntp_ext.textfile import TOKEN_RULES
@@ -39,14 +44,29 @@ class Inputs:
         }
 
     def steps(self, settings: Settings) -> int:
-        return settings.steps or -(-len(self.samples) // settings.global_batch)
+        passes = Fraction(str(settings.epochs or 1))  # as typed, or 0.1 of 30 would be over 3
+        return settings.steps or math.ceil(passes / self.passes_in_a_step(settings))
 
-    def batches(self, settings: Settings, start: int) -> Iterator[Batch]:
+    def passes_in_a_step(self, settings: Settings) -> Fraction:
+        if settings.global_tokens:
+            return Fraction(settings.global_tokens, self.samples.token_count)
+        return Fraction(settings.global_batch, len(self.samples))
+
+    def batches(self, settings: Settings, steps: int) -> SampleStream:
         seed, config = settings.seed if settings.shuffle else None, self.source.config
         masked = needs_mask(config)
         if settings.token_rules == 1:  # a checkpoint knows its last batch, mask and all
             masked = getattr(config, "output_router_logits", False)
-        return self.samples.batches(settings.global_batch, seed, start, masked)
+        sizes = settings.global_batch, settings.global_tokens
+        return SampleStream(self.samples, seed, steps, *sizes, masked, settings.pack)
+
+    def held_out_batches(self, settings: Settings) -> Iterator[Batch]:
+        """Give each held-out sample once, in batches about as large as training's."""
+        samples, size = self.held_out, settings.global_batch
+        assert samples
+        if settings.global_tokens:
+            size = max(settings.global_tokens * len(samples) // samples.token_count, 1)
+        return samples.in_order(size, needs_mask(self.source.config), settings.pack)
 
     def notes(self, settings: Settings) -> list[str]:
         """List what the user should know of how the data was read."""
@@ -83,7 +103,8 @@ class Inputs:
                 raise changed_flag(checkpoint.path, name, before, now)
         position = Position.after(metadata["steps"], last)
         index = position.last_batch
-        if last and digest(next(self.batches(settings, index))) != last["batch"]:
+        _, batches = self.batches(settings, index + 1).open(Position(index))
+        if last and not is_last_batch(next(batches)[0], position):
             raise ValueError(
                 f"batch {index + 1} is not the one that {checkpoint.path} was trained on: resume "
                 "it with the data, --global-batch, --seq-len and order that it began with"
@@ -97,13 +118,21 @@ def read_inputs(settings: Settings, source: Source) -> Inputs:
         longest_sample(settings, source),
         settings.token_dtype,
         settings.token_rules,
+        parse_columns(settings.column),
     )
     held_out = reader.read_all(settings.eval_data) if settings.eval_data else None
-    for _ in held_out.in_order(settings.global_batch) if held_out else ():
-        pass  # a token file is checked as it is read, which must not wait until the run's end
-    if not settings.data:
-        return Inputs(source, reader.from_text(demo.text(), "the demo's text"), held_out)
-    return Inputs(source, reader.read_all(settings.data), held_out)
+    if held_out:
+        held_out.check()  # which must not wait until the run's end
+    if settings.data:
+        samples = reader.read_all(settings.data)
+    else:
+        samples = reader.from_text(demo.text(), "the demo's text")
+    if settings.global_tokens and settings.global_tokens < samples.longest:
+        raise ValueError(
+            f"--global-tokens is {settings.global_tokens:,}, and a sample has {samples.longest:,}: "
+            "raise it, or lower --seq-len"
+        )
+    return Inputs(source, samples, held_out)
 
 
 def longest_sample(settings: Settings, source: Source) -> int:

@@ -14,7 +14,8 @@ from ntp_ext.cli.training.settings import SETTINGS, Settings
 from ntp_ext.control import Address, JobStore
 
 FIXED = [name for name, each in SETTINGS.items() if each.fixed]
-IMPLIED = {"token_rules": 1, "decay_norms_and_biases": True}  # by a record that lacks them
+# By a record that lacks them.
+IMPLIED = {"token_rules": 1, "decay_norms_and_biases": True, "global_tokens": None}
 
 
 @dataclass(frozen=True)

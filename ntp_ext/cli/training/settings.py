@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ntp_ext.cli.training.declaration import declared_in, flag, setting
+from ntp_ext.data.hub import HubDataset
 from ntp_ext.plan.balance import BALANCES
 from ntp_ext.plan.placement import ACTIONS, Policy
 from ntp_ext.power import PowerBoost
@@ -19,7 +20,7 @@ from ntp_ext.textfile import TOKEN_RULES
 
 DEMO_TP, DEMO_STEPS, DEMO_SEQ_LEN, SEQ_LEN = "4,3", 250, 64, 256
 DEMO_LR, FROM_SCRATCH_LR, FINE_TUNING_LR = 3e-3, 3e-4, 2e-5
-MAX_BATCH_TOKENS = 1 << 30  # every rank holds the global batch's tokens
+MAX_BATCH_TOKENS = 1 << 30
 DTYPES = "fp32", "bf16"
 
 
@@ -47,6 +48,7 @@ class RunSettings:
     steps: int | None = setting(
         None, "Optimizer steps.", shown=f"one pass over --data, or else {DEMO_STEPS}", least=1
     )
+    epochs: float | None = setting(None, "Passes over --data, in place of --steps.", positive=True)
     seed: int = setting(0, "For shuffling, dropout and a new model's weights.", least=0, fixed=True)
     device: str = setting("auto", "auto, cpu or cuda.", per_host=True)
 
@@ -74,11 +76,23 @@ class DataSettings:
     """Says what is learnt, and how it is cut into batches."""
 
     data: tuple[Path, ...] = setting(
-        (), "Text, JSON Lines or tokens.", shown="Python's language reference", per_host=True
+        (),
+        "A file, folder or glob of text, rows or tokens, or OWNER/NAME:SPLIT on the Hub.",
+        shown="Python's language reference",
+        per_host=True,
+    )
+    column: tuple[str, ...] = setting(
+        (), "Read your column as one of ours, as in text=body.", metavar="NAME=YOURS"
     )
     token_dtype: str | None = setting(None, "Of a raw token file: uint16, uint32, int32 or int64.")
     token_rules: int = setting(TOKEN_RULES, None)  # a flag only for `join`
     global_batch: int = setting(14, "Samples in a step, over all replicas.", least=1, fixed=True)
+    global_tokens: int | None = setting(
+        None, "Tokens in a step, in place of --global-batch.", least=2, fixed=True
+    )
+    pack: bool = setting(
+        False, "Share out rows by their cost, and pad none.", shown="with --global-tokens"
+    )
     seq_len: int = setting(
         SEQ_LEN,
         "The most tokens in a sample.",
@@ -259,7 +273,9 @@ class Settings(
             usual["lr"] = FROM_SCRATCH_LR
         if not given.get("data"):
             usual["steps"] = DEMO_STEPS
-        implied = {"power_boost": True} if "power_budget" in given else {}
+        implied: dict[str, Any] = {"power_boost": True} if "power_budget" in given else {}
+        implied |= {"pack": True} if "global_tokens" in given else {}
+        implied |= {"steps": None, "epochs": None} if given.keys() & {"steps", "epochs"} else {}
         return cls(**{**usual, **inherited, **implied, **given})
 
     def check(self) -> None:
@@ -271,6 +287,12 @@ class Settings(
             raise ValueError(f"the run has token rules {self.token_rules}: upgrade ntp_ext")
         if self.global_batch * self.seq_len > MAX_BATCH_TOKENS:
             raise ValueError(f"--global-batch times --seq-len must be at most {MAX_BATCH_TOKENS:,}")
+        if (self.global_tokens or 0) > MAX_BATCH_TOKENS:
+            raise ValueError(f"--global-tokens must be at most {MAX_BATCH_TOKENS:,}")
+        if self.global_tokens and self.global_batch != DataSettings.global_batch:
+            raise ValueError("give either --global-batch or --global-tokens")
+        if self.steps and self.epochs:
+            raise ValueError("give either --steps or --epochs")
         if 0 < self.hang_timeout < 1:
             raise ValueError(f"--hang-timeout must be 0 or at least 1, not {self.hang_timeout}")
         PowerBoost(self.power_budget, self.boost_cap)
@@ -289,7 +311,7 @@ class Settings(
         if self.model is not None and Path(self.model).exists():
             flags["model"] = str(Path(self.model).absolute())
         for name in (name for name in flags if SETTINGS[name].kind is Path):
-            files = [str(path.absolute()) for path in flags[name]]
+            files = [str(p if HubDataset.named(p) else p.absolute()) for p in flags[name]]
             flags[name] = files if len(files) > 1 else next(iter(files), None)
         return flags
 

@@ -132,7 +132,9 @@ def _read_and_train(settings: Settings, has_out: bool, member: Member) -> None:
                 records = folder.check(settings)
         with control.all_or_none("train"):
             source = read_source(settings, layout, member)
-        with control.all_or_none("train"):
+        # Tokenizing may take any time, and on each host another.
+        with control.all_or_none("train"), member.epoch.store.downloading(not member.joiner):
+            control.barrier("train")  # or a quick worker would not wait for a slow one
             inputs = read_inputs(settings, source)
             if control.rank == 0:
                 inputs.check_resume(settings, records)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -24,10 +23,10 @@ from ntp_ext.cli.training.trainer import make_trainer
 from ntp_ext.comm import Job, JobFailure, Member, Refusal
 from ntp_ext.console import stamp_warnings
 from ntp_ext.control import Address
-from ntp_ext.data.batch import Batch
+from ntp_ext.elastic.transaction import Unreadable
 from ntp_ext.errors import RolledBack
 from ntp_ext.launch.start import start_job
-from ntp_ext.models import needs_mask
+from ntp_ext.metrics import StepResult
 from ntp_ext.plan import Layout
 from ntp_ext.train import Trainer
 
@@ -80,21 +79,20 @@ def _train(
     job, traces = trainer.job, RunFolder(settings.out).traces
     failures = settings.failures(job.member.log.launched, steps)
 
-    def batches(start: int) -> Iterator[Batch]:
+    def take_step() -> StepResult | None:
         try:
-            yield from islice(inputs.batches(settings, start), max(steps - start, 0))
-        except ValueError as error:  # in a token file, and every rank meets it
+            return next(results, None)
+        except Unreadable as error:  # as at a bad token in a token file
             can_save = settings.checkpoint_every and trainer.steps
             saved = f"; the run is saved in {trainer.save()}" if can_save else ""
             raise Refusal(f"{error}{saved}") from None
 
     def evaluate() -> None:
-        if held_out := inputs.held_out:
-            masked = needs_mask(inputs.source.config)
-            loss = trainer.evaluate(lambda: held_out.in_order(settings.global_batch, masked))
+        if inputs.held_out:
+            loss = trainer.evaluate(lambda: inputs.held_out_batches(settings))
             display.say(f"step {done}: held-out loss {loss:.4f}")
 
-    results, evaluated = trainer.run(batches), None
+    results, evaluated = trainer.run(inputs.batches(settings, steps)), None
     done = trainer.membership.step if trainer.membership else 0
     # Elastic steps take less than a batch, so without --steps the end of the data ends this.
     while not settings.steps or done < settings.steps:
@@ -103,7 +101,7 @@ def _train(
         trace = traces / f"step-{done + 1}-worker-{job.worker}.json"
         began = time.perf_counter()
         with _profiled(trace) if done + 1 == settings.profile else nullcontext():
-            result, seconds = next(results, None), time.perf_counter() - began
+            result, seconds = take_step(), time.perf_counter() - began
         if not result:
             break
         done = result.step

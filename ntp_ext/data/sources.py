@@ -1,0 +1,230 @@
+"""Where batches come from, and how each kind of source gets back to a place in them."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ntp_ext.data.batch import Batch, Position
+from ntp_ext.data.samples import Samples
+from ntp_ext.errors import Refusal, RolledBack
+from ntp_ext.state.codec import decode, encode
+
+Marked = Iterator[tuple[Batch, str | None]]
+
+
+class Source(ABC):
+    """Gives batches, each with a mark from which it could be read again.
+
+    The job keeps the mark of its last batch with its state, so that a checkpoint, a rollback and
+    a joining worker have it.
+
+    Attributes:
+        reads_ahead: Whether a thread may read it, which a program's own code need not expect.
+    """
+
+    reads_ahead = False
+
+    @abstractmethod
+    def open(self, position: Position) -> tuple[int, Marked]:
+        """Give an index no later than `position`, and lazily the batches from that one on."""
+
+
+@dataclass
+class Indexed(Source):
+    """Reads a function that gives all batches from an index on."""
+
+    function: Callable[[int], Iterable[Batch]]
+
+    def open(self, position: Position) -> tuple[int, Marked]:
+        return position.batches, ((batch, None) for batch in self.function(position.batches))
+
+
+@dataclass
+class SampleStream(Source):
+    """Cuts the passes over some samples into `steps` batches, of so many samples or tokens.
+
+    With `tokens`, a sample is in the batch in which its last token falls. So a batch is off by
+    less than one sample, the errors do not add up, and the steps in a pass are known.
+    """
+
+    samples: Samples
+    seed: int | None
+    steps: int
+    size: int
+    tokens: int | None = None
+    masked: bool = False
+    packed: bool = False
+    reads_ahead = True
+
+    def open(self, position: Position) -> tuple[int, Marked]:
+        if not self.tokens:
+            return position.batches, self._by_samples(position.batches)
+        first = position.last_batch if position.mark else 0
+        return first, self._by_tokens(self.tokens, first, *json.loads(position.mark or "[0, 0]"))
+
+    def _by_samples(self, first: int) -> Marked:
+        for index in range(first, self.steps):
+            indices = self.samples.order(self.seed, index * self.size, self.size)
+            yield self.samples.batch(indices, self.masked, self.packed), None
+
+    def _by_tokens(self, tokens: int, first: int, place: int, before: int) -> Marked:
+        samples = self.samples
+        for index in range(first, self.steps):
+            room = (index + 1) * tokens - before
+            guess = room * len(samples) // samples.token_count + 1
+            ends = np.zeros(1, np.int64)
+            while ends[-1] <= room:
+                indices = samples.order(self.seed, place, guess := guess + guess // 2 + 1)
+                ends = samples.measure(indices)[0].cumsum()
+            taken = int(np.searchsorted(ends, room, "right"))
+            batch = samples.batch(indices[:taken], self.masked, self.packed)
+            yield batch, json.dumps([place, before])
+            place, before = place + taken, before + int(ends[taken - 1])
+
+
+class _Mark(NamedTuple):
+    """Says how a loader came to give a batch.
+
+    Attributes:
+        epoch, start: The number of its pass, and the index of that pass's first batch.
+        at_start, at_batch: torch's generators, before the pass and before the batch.
+        state: The loader's own before the batch, if it has one.
+        after: Its state after the first batch of a pass. Until then, it may be the last pass's.
+    """
+
+    epoch: int
+    start: int
+    at_start: list[torch.Tensor]
+    at_batch: list[torch.Tensor]
+    state: Any
+    after: Any = None
+
+
+class Passes(Source):
+    """Reads passes over a list or a loader.
+
+    A loader with a state dict is put back by that. Any other is read again from the start of its
+    pass, with the random numbers that it had then, so that `shuffle=True` repeats its order.
+
+    Args:
+        epochs: None is one pass, for which the caller sets the loader's epoch.
+
+    Attributes:
+        epoch, start: The number of the first pass and the index of its first batch.
+    """
+
+    def __init__(self, loader: Any, epoch: int, start: int, epochs: int | None) -> None:
+        self.epoch, self.start = epoch, start
+        self._loader, self._epochs = loader, epochs
+        self.stop = epoch + (epochs or 1)
+        self._is_stateful = all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
+        if epochs is not None and epochs < 1:
+            raise ValueError(f"epochs must be positive or None, not {epochs}")
+        if (epochs or 1) > 1 and isinstance(loader, Iterator) and not self._is_stateful:
+            raise ValueError("an iterator can be read only once: epochs needs a list or a loader")
+        owners = loader, getattr(loader, "sampler", None)
+        own = (getattr(owner, "generator", None) for owner in owners)
+        generators = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
+        self._generators = [] if isinstance(loader, Sequence) else list(dict.fromkeys(generators))
+        self._first: _Mark | None = None  # of the first batch, once that has been read
+        self._is_spent = False
+
+    def open(self, position: Position) -> tuple[int, Marked]:
+        mark = _Mark(*decode(json.loads(position.mark))) if position.mark else None
+        if mark and mark.epoch >= self.stop and mark.state is not None:
+            return self.start, iter(())  # the job is past these passes, and no replay is needed
+        is_inside = mark is not None and self.epoch <= mark.epoch < self.stop
+        mark, index = (mark, position.last_batch) if is_inside else (self._first, self.start)
+        can_return = not isinstance(self._loader, Iterator) or (mark and mark.state is not None)
+        if position.batches < self.start or (self._is_spent and not can_return):
+            raise RolledBack(position.batches)
+        self._is_spent = True
+        has_after = self._is_stateful and is_inside and mark and mark.after is not None
+        is_past = bool(has_after and not position.rows)
+        return index + is_past, self._read(mark, index + is_past, is_past)
+
+    def _read(self, again: _Mark | None, index: int, is_past: bool) -> Marked:
+        """Yield the batches from `index` on.
+
+        Args:
+            again: The mark of the batch at `index`, or if that `is_past` it, of the one before.
+        """
+        for epoch in range(again.epoch if again else self.epoch, self.stop):
+            self._set_epoch(epoch)
+            if not again:
+                start, at_start = index, self._random()
+                batches = iter(self._loader)
+            else:
+                start, at_start = again.start, again.at_start
+                batches, repeated = self._replay(again, index, is_past)
+                for batch in repeated:
+                    yield batch, _encoded(again)
+                    index += 1
+            again = None
+            while True:
+                mark = _Mark(epoch, start, at_start, self._random(), self._state())
+                if (batch := next(batches, None)) is None:
+                    break
+                if index == start:
+                    mark = mark._replace(after=self._state())
+                if index == self.start:
+                    self._first = self._first or mark
+                yield batch, _encoded(mark)
+                index += 1
+
+    def _replay(
+        self, mark: _Mark, index: int, is_past: bool
+    ) -> tuple[Iterator[Batch], list[Batch]]:
+        """Go back to a mark and read its batch again, but leave torch's random state as it is."""
+        has_state = self._is_stateful and mark.state is not None
+        with torch.random.fork_rng([]):
+            self._set_random(mark.at_start)
+            if has_state:
+                self._loader.load_state_dict(mark.after if is_past else mark.state)
+            batches = iter(self._loader)
+            if has_state and is_past:
+                return batches, []
+            for _ in islice(batches, 0 if has_state else index - mark.start):
+                pass
+            self._set_random(mark.at_batch)
+            if (batch := next(batches, None)) is None:
+                raise Refusal(
+                    f"the batches end before number {index + 1}, which the job has trained on"
+                )
+            return batches, [batch]
+
+    def _set_epoch(self, epoch: int) -> None:
+        parts = (
+            getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset")
+        )
+        for each in (self._loader, *parts) if self._epochs else ():
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
+
+    def _random(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _set_random(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)
+
+    def _state(self) -> Any:
+        """Copy the loader's state. One that cannot be saved leaves the pass to be read again."""
+        if self._is_stateful:
+            state = self._loader.state_dict()
+            with suppress(ValueError):
+                return decode(encode(state, "the loader"))
+        return None
+
+
+def _encoded(mark: _Mark) -> str:
+    return json.dumps(encode(list(mark), "the loader"))

@@ -1,0 +1,162 @@
+"""Rows from CSV, Parquet and Arrow. Only the last two need pyarrow."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ntp_ext.data.chunks import CHUNK_ROWS, Records, in_chunks
+from ntp_ext.data.rows import ANSWERS, COLUMNS, KINDS, Row, no_kind
+
+DELIMITERS = ",;\t|"
+HEADER_LINES = 20  # in which the header is looked for, below any titles
+MAX_CELL = 1 << 30  # characters
+MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
+
+
+def csv_chunks(
+    source: str, lines: Iterator[str], columns: Mapping[str, str], usual: str
+) -> Iterator[Records]:
+    """Read a table. Its header settles the delimiter, which for one column is the `usual` one."""
+    csv.field_size_limit(MAX_CELL)
+    top = list(islice(lines, HEADER_LINES))
+    above, delimiter = _find_header(source, top, columns, usual)
+    skipped = sum(bool(line.strip(DELIMITERS + ' "\n')) for line in top[:above])
+    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, strict=True)
+    header = next(reader)
+    names = [_name(cell, columns) for cell in header]
+    for name in (name for name in {*COLUMNS, *columns.values()} if names.count(name) > 1):
+        raise ValueError(f'{source}, line {above + 1}: two columns are named "{name}"')
+    lists = {columns.get(name, name) for name in KINDS["input_ids"]}
+
+    def rows() -> Iterator[tuple[int, Row]]:
+        nonlocal skipped
+        number = above + reader.line_num + 1
+        try:
+            for cells in reader:
+                if cells == header:  # as where files were joined
+                    skipped += 1
+                elif any(cell.strip() for cell in cells):
+                    yield number, _row(names, cells, lists)
+                number = above + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"{source}, line {number}: not CSV ({error}). A cell with a quote, a line end or "
+                f"{delimiter!r} goes in quotes, with its own quotes doubled"
+            ) from None
+
+    yield from in_chunks(source, "line", rows())
+    yield Records(source, "line", [], skipped)
+
+
+def _find_header(
+    source: str, lines: list[str], columns: Mapping[str, str], usual: str
+) -> tuple[int, str]:
+    """Find the first line that names a kind of row, and the delimiter with which it does."""
+    widest: list[str] = []
+    for index, line in enumerate(lines):
+        for delimiter in usual + DELIMITERS:
+            names = [_name(cell, columns) for cell in next(csv.reader([line], delimiter=delimiter))]
+            found = {*names, *(name for name, theirs in columns.items() if theirs in names)}
+            if any({kind, ANSWERS.get(kind, kind)} <= found for kind in KINDS):
+                return index, delimiter
+            widest = (
+                max(widest, names, key=len) if not any(map(str.strip, lines[:index])) else widest
+            )
+    if not any(widest):
+        raise ValueError(f"{source} has no rows")
+    raise ValueError(f"{source}, in its header: {no_kind(widest)}")
+
+
+def _name(cell: str, columns: Mapping[str, str]) -> str:
+    """Spell a column's name as we or `--column` do, as people type headers in any case."""
+    known = {name.casefold(): name for name in (*COLUMNS, *columns.values())}
+    return known.get(cell.strip().casefold(), cell.strip())
+
+
+def _row(names: list[str], cells: list[str], lists: set[str]) -> Row:
+    unnamed = (cell for name, cell in zip(names, cells, strict=False) if not name)
+    is_spilt = any(cells[len(names) :]) or (not names[-1] and any(cells[-1:]) and any(unnamed))
+    if is_spilt or len(cells) < len(names) - (not names[-1]):
+        raise csv.Error(f"{len(cells)} cells under {sum(map(bool, names))} names")
+    row: Row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    for name in lists & row.keys():
+        with suppress(ValueError, RecursionError):  # it is then refused as no list of integers
+            row[name] = json.loads(row[name])
+    return row
+
+
+def arrow_format(path: Path) -> str | None:
+    """Name the format of a Parquet or Arrow file, by its first bytes."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(16)
+    kind = next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
+    # The stream's mark could be a token, and a text could begin with those letters.
+    is_sure = path.suffix.lower() in (".parquet", ".arrow", ".feather")
+    return kind if is_sure or (kind != "Arrow stream" and min(head, default=0) < 9) else None
+
+
+def arrow_chunks(
+    path: Path, kind: str, columns: Mapping[str, str]
+) -> Iterator[tuple[Records, float]]:
+    """Yield a file's rows, with the share of it that has been read."""
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            if kind == "Parquet":
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                for chunk in arrow_records(str(path), table.iter_batches(CHUNK_ROWS), columns):
+                    yield chunk, chunk.rows[-1][0] / table.metadata.num_rows
+                return
+            if kind == "Arrow":
+                reader = pyarrow.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for chunk in arrow_records(str(path), batches, columns):
+                yield chunk, file.tell() / file.size()
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"cannot read {path} as {kind}: {error}") from error
+
+
+def arrow_records(
+    source: str, batches: Iterable[Any], columns: Mapping[str, str]
+) -> Iterator[Records]:
+    """Turn Arrow's record batches or tables into rows."""
+    wanted = {*COLUMNS, *columns.values()}
+
+    def values(field: Any, column: Any) -> list[Any]:
+        if field.name not in wanted:  # as it may be large, only whether it is there
+            return [is_valid or None for is_valid in column.is_valid().to_pylist()]
+        if not any(word in str(field.type) for word in ("struct", "json")):
+            return column.to_pylist()
+        return [_as_written(value, field.type) for value in column.to_pylist()]
+
+    def rows() -> Iterator[Row]:
+        for batch in batches:
+            for start in range(0, batch.num_rows, CHUNK_ROWS):
+                part = batch.slice(start, CHUNK_ROWS)
+                for row in zip(*map(values, part.schema, part.columns), strict=True):
+                    yield dict(zip(part.schema.names, row, strict=True))
+
+    return in_chunks(source, "row", enumerate(rows(), 1))
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Drop the nulls that a struct has for other rows' keys, which a template would write out."""
+    if isinstance(value, dict):
+        items = ((key, item) for key, item in value.items() if item is not None)
+        return {key: _as_written(item, kind.field(key).type) for key, item in items}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    is_json = value is not None and getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json else value

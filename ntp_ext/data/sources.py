@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ntp_ext.data.batch import Batch, Position
+from ntp_ext.data.batch import Batch, Position, digest
 from ntp_ext.data.samples import Samples
 from ntp_ext.errors import Refusal, RolledBack
 from ntp_ext.state.codec import decode, encode
@@ -96,17 +98,16 @@ class _Mark(NamedTuple):
 
     Attributes:
         epoch, start: The number of its pass, and the index of that pass's first batch.
-        at_start, at_batch: torch's generators, before the pass and before the batch.
-        state: The loader's own before the batch, if it has one.
-        after: Its state after the first batch of a pass. Until then, it may be the last pass's.
+        random, states: torch's generators and any state of the loader's own, each before the pass
+            and before the batch.
+        digest: Of the batch, if there are states, to see whether those bring it back.
     """
 
     epoch: int
     start: int
-    at_start: list[torch.Tensor]
-    at_batch: list[torch.Tensor]
-    state: Any
-    after: Any = None
+    random: tuple[list[torch.Tensor], list[torch.Tensor]]
+    states: tuple[Any, Any] | None
+    digest: int | None
 
 
 class Passes(Source):
@@ -116,16 +117,13 @@ class Passes(Source):
     pass, with the random numbers that it had then, so that `shuffle=True` repeats its order.
 
     Args:
-        epochs: None is one pass, for which the caller sets the loader's epoch.
-
-    Attributes:
         epoch, start: The number of the first pass and the index of its first batch.
+        epochs: None is one pass, for which the caller sets the loader's epoch.
     """
 
     def __init__(self, loader: Any, epoch: int, start: int, epochs: int | None) -> None:
-        self.epoch, self.start = epoch, start
+        self._epoch, self._start, self._stop = epoch, start, epoch + (epochs or 1)
         self._loader, self._epochs = loader, epochs
-        self.stop = epoch + (epochs or 1)
         self._is_stateful = all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
         if epochs is not None and epochs < 1:
             raise ValueError(f"epochs must be positive or None, not {epochs}")
@@ -139,68 +137,68 @@ class Passes(Source):
         self._is_spent = False
 
     def open(self, position: Position) -> tuple[int, Marked]:
-        mark = _Mark(*decode(json.loads(position.mark))) if position.mark else None
-        if mark and mark.epoch >= self.stop and mark.state is not None:
-            return self.start, iter(())  # the job is past these passes, and no replay is needed
-        is_inside = mark is not None and self.epoch <= mark.epoch < self.stop
-        mark, index = (mark, position.last_batch) if is_inside else (self._first, self.start)
-        can_return = not isinstance(self._loader, Iterator) or (mark and mark.state is not None)
-        if position.batches < self.start or (self._is_spent and not can_return):
+        last = _Mark(*decode(json.loads(position.mark))) if position.mark else None
+        if last and last.states and last.epoch >= self._stop:
+            return self._start, iter(())  # the job is past these passes, and needs no replay
+        is_inside = last is not None and self._epoch <= last.epoch < self._stop
+        mark, index = (last, position.last_batch) if is_inside else (self._first, self._start)
+        can_return = not isinstance(self._loader, Iterator) or (mark and mark.states)
+        if position.batches < self._start or (self._is_spent and not can_return):
             raise RolledBack(position.batches)
         self._is_spent = True
-        has_after = self._is_stateful and is_inside and mark and mark.after is not None
-        is_past = bool(has_after and not position.rows)
-        return index + is_past, self._read(mark, index + is_past, is_past)
+        return index, self._read(mark, index, is_inside)
 
-    def _read(self, again: _Mark | None, index: int, is_past: bool) -> Marked:
+    def _read(self, again: _Mark | None, index: int, is_trained: bool) -> Marked:
         """Yield the batches from `index` on.
 
         Args:
-            again: The mark of the batch at `index`, or if that `is_past` it, of the one before.
+            again: That batch's mark, if it was read before.
+            is_trained: The job's random state is from after that, and must stay as it is.
         """
-        for epoch in range(again.epoch if again else self.epoch, self.stop):
+        for epoch in range(again.epoch if again else self._epoch, self._stop):
             self._set_epoch(epoch)
-            if not again:
+            if again:
+                start, at_start, opening = again.start, again.random[0], (again.states or [None])[0]
+                with torch.random.fork_rng([], enabled=is_trained):
+                    batches, batch = self._replay(again, index)
+                yield batch, _encoded(again)
+                index, again = index + 1, None
+            else:
                 start, at_start = index, self._random()
                 batches = iter(self._loader)
-            else:
-                start, at_start = again.start, again.at_start
-                batches, repeated = self._replay(again, index, is_past)
-                for batch in repeated:
-                    yield batch, _encoded(again)
-                    index += 1
-            again = None
+                opening = self._state()
             while True:
-                mark = _Mark(epoch, start, at_start, self._random(), self._state())
+                random, state = self._random(), self._state()
                 if (batch := next(batches, None)) is None:
                     break
-                if index == start:
-                    mark = mark._replace(after=self._state())
-                if index == self.start:
+                states = None if state is None else (opening, state)
+                mark = _Mark(epoch, start, (at_start, random), states, states and digest(batch))
+                if index == self._start:
                     self._first = self._first or mark
                 yield batch, _encoded(mark)
                 index += 1
 
-    def _replay(
-        self, mark: _Mark, index: int, is_past: bool
-    ) -> tuple[Iterator[Batch], list[Batch]]:
-        """Go back to a mark and read its batch again, but leave torch's random state as it is."""
-        has_state = self._is_stateful and mark.state is not None
-        with torch.random.fork_rng([]):
-            self._set_random(mark.at_start)
-            if has_state:
-                self._loader.load_state_dict(mark.after if is_past else mark.state)
+    def _replay(self, mark: _Mark, index: int) -> tuple[Iterator[Batch], Batch]:
+        """Read a batch again, by the quickest way that gives it: a state, and batches to skip."""
+        earlier = index - mark.start
+        ways: list[tuple[Any, int]] = [(None, earlier)]
+        if mark.states and self._is_stateful:
+            # A state may lack a shuffle buffer, and before a first batch be that of the last pass.
+            opening, before = mark.states
+            ways = [(before, 0), (opening, earlier)] if earlier else [(None, 0), (before, 0)]
+        for state, skipped in ways:
+            self._set_random(mark.random[0])
+            if state is not None:
+                self._loader.load_state_dict(deepcopy(state))
             batches = iter(self._loader)
-            if has_state and is_past:
-                return batches, []
-            for _ in islice(batches, 0 if has_state else index - mark.start):
-                pass
-            self._set_random(mark.at_batch)
-            if (batch := next(batches, None)) is None:
-                raise Refusal(
-                    f"the batches end before number {index + 1}, which the job has trained on"
-                )
-            return batches, [batch]
+            deque(islice(batches, skipped), 0)
+            self._set_random(mark.random[1])
+            if (batch := next(batches, None)) is not None and mark.digest in (None, digest(batch)):
+                return batches, batch
+        raise Refusal(
+            f"the batches end before number {index + 1}, or that is not the one that the job "
+            "trained on. Pass the same batches in the same order from step 1 on"
+        )
 
     def _set_epoch(self, epoch: int) -> None:
         parts = (

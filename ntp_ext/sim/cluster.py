@@ -9,6 +9,7 @@ from ntp_ext.plan.ranges import require
 
 MAX_GPUS = 1 << 22
 MAX_LOCAL_BATCH = 1024
+MAX_ROWS = 1 << 18  # in a global batch of packed rows
 MAX_DAYS = 3650
 DAY = 86400.0
 FLOPS = 400e12  # of a GPU in training: Llama 3 had 380 to 430 TFLOP/s on H100
@@ -16,7 +17,11 @@ FLOPS = 400e12  # of a GPU in training: Llama 3 had 380 to 430 TFLOP/s on H100
 
 @dataclass(frozen=True)
 class Cluster:
-    """Describes the cluster: domains hold groups of `tp` GPUs, and a replica is `pp` groups."""
+    """Describes the cluster: domains hold groups of `tp` GPUs, and a replica is `pp` groups.
+
+    Attributes:
+        row_lengths: The fewest and the most tokens of a row, if samples are packed rows.
+    """
 
     gpus: int
     domain_size: int
@@ -26,6 +31,7 @@ class Cluster:
     seq_len: int = 16384
     optimizer_copies: int = 0
     weight_dtype: str = "fp32"
+    row_lengths: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         require("gpus", self.gpus, 1, MAX_GPUS)
@@ -42,6 +48,11 @@ class Cluster:
                 f"one replica at `tp` {self.tp} and `pp` {self.pp} takes {needed:,} GPUs in whole "
                 f"domains of {self.domain_size}, and `gpus` is {self.gpus:,}"
             )
+        if self.row_lengths:
+            if not 1 <= self.row_lengths[0] <= self.row_lengths[1] <= self.seq_len:
+                raise ValueError("`row_lengths` must rise, from at least 1 to at most `seq_len`")
+            if (rows := self.replicas * self.local_batch) > MAX_ROWS:
+                raise ValueError(f"a batch has {rows:,} packed rows, and the limit is {MAX_ROWS:,}")
 
     @property
     def domains(self) -> int:

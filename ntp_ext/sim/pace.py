@@ -1,7 +1,8 @@
 """How fast a damaged cluster trains under each policy, while nothing stalls it.
 
 These are the shares of `split_batch` and `shrink_batch`, worked out for all replicas of one kind
-and all moments at once. A step's time is counted in a healthy replica's samples.
+and all moments at once. A step's time is counted in a healthy replica's samples. Packed rows of
+mixed lengths are first taken to divide finely, and then `share_rows` says what they do not.
 """
 
 from __future__ import annotations
@@ -20,8 +21,10 @@ from ntp_ext.sim.cluster import FLOPS, Cluster, Costs
 from ntp_ext.sim.damage import Damage
 from ntp_ext.sim.faults import Floats, Ints
 from ntp_ext.sim.replicas import Replica, Replicas
+from ntp_ext.sim.rows import RowMix
 
 ROUNDING = 1e-9
+LEVEL = 0.005  # of goodput, within which moments share one answer of the planner of rows
 MAX_CELLS = 1 << 22  # of a temporary table
 
 
@@ -54,10 +57,12 @@ class _Kinds(NamedTuple):
 
     lags: Floats
     bubbles: Floats
+    are_whole: bool
 
     def samples(self, steps: Floats) -> Floats:
         """Count the samples that each kind gets through in each of these step times."""
-        return np.floor(steps[:, None] / self.lags - self.bubbles + ROUNDING).clip(min=0)
+        samples = (steps[:, None] / self.lags - self.bubbles + ROUNDING).clip(min=0)
+        return np.floor(samples) if self.are_whole else samples
 
 
 class Pacing:
@@ -77,11 +82,15 @@ class Pacing:
         require("min_tp", costs.min_tp, 1, tp)
         require("interleave", costs.interleave or 1, 1, layers // pp)
         self._cluster, self._costs = cluster, costs
-        self._work = cache(lambda degree: model.work(degree, cluster.seq_len))
+        self._rows = rows = RowMix(cluster, model)
+        self._stretches: dict[tuple[object, ...], float] = {}
+        self._work = cache(lambda degree: model.work(degree, rows.attended))
         self.interleave = costs.interleave or layers // pp
-        self._bubble = (pp - 1) / self.interleave  # samples that a pipeline idles for
+        # A packed micro-batch has the tokens of one sample of the full length.
+        self._pass = min(cluster.seq_len / rows.mean, cluster.local_batch)
+        self._bubble = (pp - 1) / self.interleave * self._pass  # samples that a pipeline idles for
         # Backward takes two products for each of forward, and each is a multiply and an add.
-        flops = 6 * self._work(tp) / pp * cluster.seq_len * cluster.local_batch
+        flops = 6 * self._work(tp) / pp * rows.mean * cluster.local_batch
         self.step_seconds = costs.step_seconds or flops / FLOPS
 
         self.least, self.planner = costs.min_tp, None
@@ -91,7 +100,7 @@ class Pacing:
             state = width * max(max(model.held(*stage)) for stage in planner.healthy)
             has_room = room is None or state <= room
             self.least, self.planner = (self.least, planner) if has_room else (tp, None)
-            self._stage_work = cache(model.chain(seq_len=cluster.seq_len).work)
+            self._stage_work = cache(model.chain(seq_len=rows.attended).work)
         elif room is not None:
             self.least = max(self.least, min(model.lowest_degree(room / width) or tp, tp))
 
@@ -118,10 +127,12 @@ class Pacing:
             index = arranged.of_moment
         else:
             replicas, index = pack(groups, cluster.pp), np.arange(len(groups))
-            kinds = _Kinds(lags, np.full_like(lags, self._bubble))
+            kinds = _Kinds(lags, np.full_like(lags, self._bubble), not self._rows.is_mixed)
         batch = cluster.replicas * cluster.local_batch
         full_step = cluster.local_batch + self._bubble
         rate = self._elastic(replicas, kinds) if elastic else self._fixed(replicas, kinds, batch)
+        if self._rows.is_mixed:
+            rate = self._as_planned(rate, replicas, kinds, elastic, (least, boosted))
 
         # Spares either take the place of the groups that lag, or make up further replicas.
         in_step = groups[:, lags <= 1 + ROUNDING].sum(1)
@@ -148,14 +159,46 @@ class Pacing:
         @cache
         def column(replica: Replica) -> int:
             work = max(self._stage_work(d, own) / self._speed_up(d, boosted) for d, own in replica)
-            kind = max(work / full, 1.0), (len(replica) - 1) / self.interleave
+            kind = max(work / full, 1.0), (len(replica) - 1) / self.interleave * self._pass
             return columns.setdefault(kind, len(columns))
 
         cells = [(at, column(r), n) for at, each in enumerate(moments) for r, n in each.items()]
         at, kind, count = np.array(cells, np.int64).reshape(-1, 3).T
         table = np.zeros((len(moments), len(columns)), np.int64)
         np.add.at(table, (at, kind), count)
-        return table, _Kinds(*np.array(list(columns)).T)
+        lags, bubbles = np.array(list(columns)).T
+        return table, _Kinds(lags, bubbles, not self._rows.is_mixed)
+
+    def _as_planned(
+        self, rates: Floats, replicas: Ints, kinds: _Kinds, elastic: bool, policy: object
+    ) -> Floats:
+        """Slow a perfect split down to the planner's, as far as damage makes that less even.
+
+        The planner is too slow for every moment, so it is asked once for each level of goodput.
+        """
+        quota = self._cluster.local_batch
+        batch, full_step = self._cluster.replicas * quota, quota + self._bubble
+
+        def stretch(key: tuple[object, ...], speeds: Floats, rows: int, step: float) -> float:
+            if key not in self._stretches:  # the bubble stays as it is
+                late = self._rows.stretch(speeds, rows) - 1
+                self._stretches[key] = 1 + late * (1 - self._bubble / step)
+            return self._stretches[key]
+
+        healthy = stretch((), np.ones(self._cluster.replicas), batch, full_step)
+        goodputs = rates * full_step / batch
+        levels, moments, index = np.unique(
+            np.ceil((1 - goodputs).round(9) / LEVEL), return_index=True, return_inverse=True
+        )
+        factors = np.ones(len(levels))
+        for at, (level, moment) in enumerate(zip(levels, moments, strict=True)):
+            if level > 0 and (rate := rates[moment]):
+                step = full_step if elastic else batch / rate
+                speeds = np.repeat(kinds.samples(np.array([step]))[0], replicas[moment])
+                if (speeds := speeds[speeds > 0]).size and not (elastic and np.ptp(speeds) == 0):
+                    rows = max(round(rate * step), 1)
+                    factors[at] = healthy / stretch((policy, elastic, level), speeds, rows, step)
+        return rates * factors.clip(max=1)[index]
 
     def _elastic(self, replicas: Ints, kinds: _Kinds) -> Floats:
         """Return the best rate over steps that end once the fastest replica has done its quota."""

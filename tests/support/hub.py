@@ -9,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 NAME = "org/tiny"
-ROUTE = rf"/(?:api/models/)?{NAME}(?:/(resolve|tree|revision)/([^/]+))?/?(.*)"
+ROUTE = (
+    rf"/(?:api/models/|api/datasets/|datasets/)?{NAME}(?:/(resolve|tree|revision)/([^/]+))?/?(.*)"
+)
 
 
 class Hub(ThreadingHTTPServer):

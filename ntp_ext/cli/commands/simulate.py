@@ -46,6 +46,9 @@ def simulate(
     model: ModelOption = None,
     local_batch: Annotated[int, _option(JOB, "Samples for a replica.")] = Cluster.local_batch,
     seq_len: Annotated[int, _option(JOB, "Tokens in a sample.")] = Cluster.seq_len,
+    row_lengths: Annotated[
+        str | None, _option(JOB, "Samples are packed rows, log-uniform in FROM:TO tokens.")
+    ] = None,
     min_tp: Annotated[int, _option(JOB, "A group below this degree idles.")] = Costs.min_tp,
     gpu_memory: Annotated[float, _option(JOB, "GiB that a GPU has.")] = 80,
     optimizer_copies: Annotated[
@@ -118,7 +121,8 @@ def simulate(
         answers.check_plot(plot)
         _refuse_unused_flags(context)
         size = tp if domain_size is None else domain_size
-        cluster = Cluster(gpus, size, tp, pp, local_batch, seq_len, optimizer_copies, weight_dtype)
+        state, lengths = (optimizer_copies, weight_dtype), _read_lengths(row_lengths)
+        cluster = Cluster(gpus, size, tp, pp, local_batch, seq_len, *state, lengths)
         costs = Costs(**{field.name: context.params[field.name] for field in fields(Costs)})
         fractions: list[float] = []
         source: Rates | Replay | None = None
@@ -197,6 +201,14 @@ def _read_fractions(text: str) -> list[float]:
     if not 0 < len(fractions) <= MAX_FRACTIONS:
         raise ValueError(f"a sweep of --failed-fraction takes 2 to {MAX_FRACTIONS} points")
     return sorted(set(fractions))
+
+
+def _read_lengths(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", text.strip())):
+        raise ValueError(f"--row-lengths must be like 64:16384, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def _read_range(text: str) -> tuple[float, float]:

@@ -42,6 +42,7 @@ def describe(answer: dict[str, Any], points: Sequence[dict[str, Any]]) -> Iterat
             point["policies"]["spares"]
         )
     yield "* What training runs by default: it shrinks, keeps the batch and has no boost."
+    yield _rows(answer["cluster"])
     if (interleave := answer["costs"]["interleave"]) > 1 and answer["cluster"]["pp"] > 1:
         yield f"The bubble is that of --interleave {interleave}, and training's default is 1."
     yield "Goodput is relative to no failures."
@@ -55,6 +56,15 @@ def describe(answer: dict[str, Any], points: Sequence[dict[str, Any]]) -> Iterat
             "A live change takes {stall_seconds:g} s (--stall-seconds), and a restart "
             "{restart_seconds:g} s (--restart-seconds)."
         ).format_map(costs)
+
+
+def _rows(cluster: dict[str, Any]) -> str:
+    low, high = cluster["row_lengths"] or [cluster["seq_len"]] * 2
+    packed = f"Rows of {low:,} to {high:,} tokens are shared out by their cost, as with --pack. "
+    limit = "Rows that fill the whole context gain nothing from --pack"
+    if low == cluster["seq_len"]:
+        return f"{limit}, and these do. For shorter ones, pass --row-lengths."
+    return f"{packed}{limit}."
 
 
 def _memory(answer: dict[str, Any]) -> Iterator[str]:

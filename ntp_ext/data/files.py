@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import Path
 
-from ntp_ext.data.formats import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
+from ntp_ext.data.formats import CSV_SUFFIXES, JSON_SUFFIXES, suffix_of
+from ntp_ext.data.tables import ARROW_SUFFIXES
 
 SUFFIXES = {*JSON_SUFFIXES, *CSV_SUFFIXES, *ARROW_SUFFIXES, ".txt", ".npy", ".bin"}
 # What `datasets` saves beside the rows.

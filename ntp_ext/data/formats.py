@@ -21,7 +21,6 @@ from ntp_ext.textfile import decoded
 
 JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 CSV_SUFFIXES = ".csv", ".tsv"
-ARROW_SUFFIXES = ".parquet", ".arrow", ".feather"
 USUAL_COLUMNS = {*KINDS, *ANSWERS.values(), "question", "answer"}
 PIECE = 1 << 20  # characters tokenized at a time: a tokenizer needs many times its input's memory
 VALUE = re.compile(r"\S")

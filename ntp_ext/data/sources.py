@@ -141,6 +141,8 @@ class Passes(Source):
         if last and last.states and last.epoch >= self._stop:
             return self._start, iter(())  # the job is past these passes, and needs no replay
         is_inside = last is not None and self._epoch <= last.epoch < self._stop
+        if last and isinstance(self._loader, Sequence) and not self._epochs:  # it may be cut anew
+            is_inside &= position.last_batch - last.start < len(self._loader)
         mark, index = (last, position.last_batch) if is_inside else (self._first, self._start)
         can_return = not isinstance(self._loader, Iterator) or (mark and mark.states)
         if position.batches < self._start or (self._is_spent and not can_return):
@@ -161,6 +163,13 @@ class Passes(Source):
                 start, at_start, opening = again.start, again.random[0], (again.states or [None])[0]
                 with torch.random.fork_rng([], enabled=is_trained):
                     batches, batch = self._replay(again, index)
+                if batch is None and not (again.states or self._epochs):
+                    return  # the job is past a pass that is now shorter
+                if batch is None:
+                    raise Refusal(
+                        f"batch {index + 1} is not the one that the job trained on in that step, "
+                        "or is missing. Pass the same batches in the same order from step 1 on"
+                    )
                 yield batch, _encoded(again)
                 index, again = index + 1, None
             else:
@@ -178,7 +187,7 @@ class Passes(Source):
                 yield batch, _encoded(mark)
                 index += 1
 
-    def _replay(self, mark: _Mark, index: int) -> tuple[Iterator[Batch], Batch]:
+    def _replay(self, mark: _Mark, index: int) -> tuple[Iterator[Batch], Batch | None]:
         """Read a batch again, by the quickest way that gives it: a state, and batches to skip."""
         earlier = index - mark.start
         ways: list[tuple[Any, int]] = [(None, earlier)]
@@ -195,10 +204,7 @@ class Passes(Source):
             self._set_random(mark.random[1])
             if (batch := next(batches, None)) is not None and mark.digest in (None, digest(batch)):
                 return batches, batch
-        raise Refusal(
-            f"the batches end before number {index + 1}, or that is not the one that the job "
-            "trained on. Pass the same batches in the same order from step 1 on"
-        )
+        return batches, None
 
     def _set_epoch(self, epoch: int) -> None:
         parts = (

@@ -13,6 +13,7 @@ from typing import Any
 from ntp_ext.data.chunks import CHUNK_ROWS, Records, in_chunks
 from ntp_ext.data.rows import ANSWERS, COLUMNS, KINDS, Row, no_kind
 
+ARROW_SUFFIXES = ".parquet", ".arrow", ".feather"
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # in which the header is looked for, below any titles
 MAX_CELL = 1 << 30  # characters
@@ -27,7 +28,10 @@ def csv_chunks(
     top = list(islice(lines, HEADER_LINES))
     above, delimiter = _find_header(source, top, columns, usual)
     skipped = sum(bool(line.strip(DELIMITERS + ' "\n')) for line in top[:above])
-    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, strict=True)
+    # A header that is typed with a space after each delimiter says that those are no content.
+    is_spaced = top[above].count(f"{delimiter} ") == top[above].count(delimiter) > 0
+    body = chain(top[above:], lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header = next(reader)
     names = [_name(cell, columns) for cell in header]
     for name in (name for name in {*COLUMNS, *columns.values()} if names.count(name) > 1):
@@ -58,32 +62,38 @@ def _find_header(
     source: str, lines: list[str], columns: Mapping[str, str], usual: str
 ) -> tuple[int, str]:
     """Find the first line that names a kind of row, and the delimiter with which it does."""
-    widest: list[str] = []
-    for index, line in enumerate(lines):
-        for delimiter in usual + DELIMITERS:
-            names = [_name(cell, columns) for cell in next(csv.reader([line], delimiter=delimiter))]
+    tables = {
+        delimiter: [
+            [_name(cell, columns) for cell in next(csv.reader([line], delimiter=delimiter)) if cell]
+            for line in lines
+        ]
+        for delimiter in usual + DELIMITERS
+    }
+    for index in range(len(lines)):
+        for delimiter, table in tables.items():
+            names = table[index]
             found = {*names, *(name for name, theirs in columns.items() if theirs in names)}
-            if any({kind, ANSWERS.get(kind, kind)} <= found for kind in KINDS):
+            # A title is narrower. Under another header, "text" would be just a cell's value.
+            is_top = all(len(above) < max(len(names), 2) for above in table[:index])
+            if is_top and any({kind, ANSWERS.get(kind, kind)} <= found for kind in KINDS):
                 return index, delimiter
-            widest = (
-                max(widest, names, key=len) if not any(map(str.strip, lines[:index])) else widest
-            )
-    if not any(widest):
+    firsts = (next(filter(None, table), []) for table in tables.values())
+    if not (names := max(firsts, key=len)):
         raise ValueError(f"{source} has no rows")
-    raise ValueError(f"{source}, in its header: {no_kind(widest)}")
+    raise ValueError(f"{source}, in its header: {no_kind(names)}")
 
 
 def _name(cell: str, columns: Mapping[str, str]) -> str:
     """Spell a column's name as we or `--column` do, as people type headers in any case."""
     known = {name.casefold(): name for name in (*COLUMNS, *columns.values())}
-    return known.get(cell.strip().casefold(), cell.strip())
+    name = cell.strip().strip('"')
+    return known.get(name.casefold(), name)
 
 
 def _row(names: list[str], cells: list[str], lists: set[str]) -> Row:
-    unnamed = (cell for name, cell in zip(names, cells, strict=False) if not name)
-    is_spilt = any(cells[len(names) :]) or (not names[-1] and any(cells[-1:]) and any(unnamed))
-    if is_spilt or len(cells) < len(names) - (not names[-1]):
-        raise csv.Error(f"{len(cells)} cells under {sum(map(bool, names))} names")
+    width = max(index for index, name in enumerate(names, 1) if name)
+    if len(cells) < width or any(cells[width:]):
+        raise csv.Error(f"{len(cells)} cells under {width} names")
     row: Row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     for name in lists & row.keys():
         with suppress(ValueError, RecursionError):  # it is then refused as no list of integers
@@ -98,9 +108,14 @@ def arrow_format(path: Path) -> str | None:
     with path.open("rb") as file:
         head = file.read(16)
     kind = next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
+    if path.suffix.lower() in ARROW_SUFFIXES and not kind:
+        raise ValueError(
+            f"{path} is neither Parquet nor Arrow, and begins with {head!r}. "
+            "If it is a pointer from Git LFS, run `git lfs pull`"
+        )
     # The stream's mark could be a token, and a text could begin with those letters.
-    is_sure = path.suffix.lower() in (".parquet", ".arrow", ".feather")
-    return kind if is_sure or (kind != "Arrow stream" and min(head, default=0) < 9) else None
+    is_sure = path.suffix.lower() in ARROW_SUFFIXES
+    return kind if is_sure or (kind != "Arrow stream" and min(head, default=9) < 9) else None
 
 
 def arrow_chunks(

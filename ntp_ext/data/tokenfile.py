@@ -79,8 +79,8 @@ def _identify(path: Path, token_dtype: str | None, vocabulary: int) -> TokenFile
         return TokenFile(path, np.dtype(dtype), (count,), LLMC_HEADER_BYTES)
     if head.startswith(ARCHIVES):
         raise ValueError(
-            f"{path} is compressed, or an archive as torch.save and numpy.savez write. "
-            "Unpack it, or save its tokens with numpy.save"
+            f"{path} is compressed, or an archive as Excel, torch.save and numpy.savez write. "
+            "Unpack it, or save a sheet as CSV and tokens with numpy.save"
         )
     named_as_tokens, binary = path.suffix.lower() in TOKEN_SUFFIXES, not looks_like_text(head)
     if token_dtype and (named_as_tokens or binary):

@@ -90,14 +90,14 @@ class _Chooser:
             return PADDED, None
         starts = torch.zeros(tokens.shape, dtype=torch.bool, device="cpu")
         if mask is None and positions is not None:
-            starts = sequence_starts(on_host(positions)).expand(tokens.shape)
+            starts = sequence_starts(on_host(positions))
         all_real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else None
         has_flex = all(
             can_flex(tokens.device, each.heads.dim, each.dropout * each.training)
             for each in self._attentions
         )
         if self._knows_packing and (starts.any() or (has_flex and self._is_dense(tokens.shape[1]))):
-            vars(self._config)[ROWS] = starts, has_flex
+            vars(self._config)[ROWS] = starts.expand(tokens.shape), has_flex
             return PACKED, all_real
         return (STOCK, None) if starts.any() else (CAUSAL, all_real)
 

@@ -91,6 +91,7 @@ FILES = {
     "a.tsv": table("\t"),
     "semicolons.csv": "sep=;\n" + table(";"),
     "typed.csv": table(header=(" Prompt", "COMPLETION ", ""), rows=[(*p, "") for p in PAIRS]),
+    "spaced.csv": table("|").replace("|", ", "),
     "empty-rows.csv": ",\n" + table() + ",\n\n",
     "nested.csv": table(header=["messages"], rows=[[json.dumps(c["messages"])] for c in CHATS]),
 }
@@ -149,6 +150,8 @@ def test_each_text_in_a_folder_is_a_stream_of_its_own(read):
         ({"a.csv": table().encode("cp1252")}, None, r"a\.csv, line 3: not UTF-8"),
         ({"a.csv": table(header="qa")}, None, r"header: .* found \['q', 'a'\].* --column"),
         ({"a.csv": "text,Text\na,b\n"}, None, 'line 1: two columns are named "text"'),
+        ({"a.csv": "id,type,body\n1,text,a\n2,text,b\n"}, None, r"found \['id', 'type', 'body'"),
+        ({"a.parquet": "version https://git-lfs\n"}, None, "neither Parquet nor Arrow"),
         ({"a.csv": "text\n"}, None, "has no rows"),
         ({"a.json": '[\n{"text": "a"},\n{"text": }]'}, None, r"a\.json, line 3: not JSON"),
         ({"a.json": '[{"text": "a"}, "b"]'}, None, r"a\.json, row 2: expected a JSON object"),

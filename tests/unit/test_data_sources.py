@@ -118,9 +118,11 @@ def test_what_cannot_come_back_is_refused():
     steps = list(follow(feed := Feed(Passes(iter(batches), 0, 0, None)), Position(0)))
     with pytest.raises(RolledBack):
         feed.seek(steps[0][1])
-    for other, cause in (batches[::-1], "batch 3 is not the one"), (batches[:2], "end before"):
-        with pytest.raises(Refusal, match=cause):
-            Feed(Passes(other, 0, 0, None)).seek(steps[2][1])
+    for other, epochs in (batches[::-1], None), (batches[:2], 1):
+        with pytest.raises(Refusal, match="batch 3 is not the one"):
+            Feed(Passes(other, 0, 0, epochs)).seek(steps[2][1])
+    for shorter in batches[:2], iter(batches[:2]):  # as when a script is asked for fewer steps
+        assert not (feed := Feed(Passes(shorter, 0, 0, None))).seek(steps[2][1]) and feed.end == 2
     with pytest.raises(ValueError, match="an iterator can be read only once"):
         Passes(iter(batches), 0, 0, 2)
 

@@ -16,11 +16,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from command import events
 from harness import MIB, Count, Row, launch, publish
 from oracle import IGNORED, tiny_model, train_whole
 from torch.nn.utils.rnn import pad_sequence
@@ -39,6 +39,11 @@ def write_rows(path: Path, size: int, rows: list[list[int]]) -> int:
             file.write(lines[count % DISTINCT])
             count += 1
     return count
+
+
+def events(out: Path, kind: str) -> list[dict[str, Any]]:
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
 def train(folder: Path, name: str, flags: str) -> tuple[float, float]:

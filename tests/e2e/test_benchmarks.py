@@ -40,7 +40,7 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "network": "1000 --cases 1 --rounds 1 --shrink 12",
     "one_rank": "tiny --rounds 1",
     "optimizer": "3 3M --most-rounds 1 --layouts 1",
-    "packing": "--longest 32 --rounds 1 --steps 6 --token-us 1",
+    "packing": "--longest 32 --rounds 1 --steps 2 --token-us 1",
     "parity": "model 2,1",
     "pipeline": "--model 3M --most-rounds 1 --sleep-ms 1 --cases 2",
     "planning": "--models 1 --layouts 1",

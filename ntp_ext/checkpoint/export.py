@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -44,6 +45,6 @@ def export_model(
     target = ModelFolder(folder, blanks, checkpoint.content["model_files"], max_shard_size, dtype)
     with target.tidy():
         target.start(side_files)
-        for key in blanks:
-            target.write(key, read(key))
+        for name in chain(*target.files.values()):
+            target.write(name, target.compose(name, read))
         target.publish()

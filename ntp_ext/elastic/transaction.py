@@ -28,7 +28,8 @@ from ntp_ext.elastic.pace import Pacer
 from ntp_ext.elastic.settings import Settings
 from ntp_ext.elastic.sharing import Shares
 from ntp_ext.errors import CommunicationError, Refusal
-from ntp_ext.layers import Dropout, MixtureOfExperts, ParallelAttention
+from ntp_ext.layers import Dropout, MixtureOfExperts
+from ntp_ext.layers.attention import AttentionCore
 from ntp_ext.metrics import StepResult
 from ntp_ext.plan.placement import Placement
 from ntp_ext.reshard import ReshardScheduler, SyncResult
@@ -37,7 +38,7 @@ from ntp_ext.reshard.gather import WeightGather
 from ntp_ext.state import TrainingState
 from ntp_ext.state.training import NON_FINITE
 
-NOISES = (Dropout, "p"), (ParallelAttention, "dropout"), (MixtureOfExperts, "jitter")
+NOISES = (Dropout, "p"), (AttentionCore, "dropout"), (MixtureOfExperts, "jitter")
 
 Record = dict[str, Any]  # of a committed step: all that a rank needs to make its update
 

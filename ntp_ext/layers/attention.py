@@ -38,10 +38,10 @@ def attend(
     `mask` is torch's `attn_mask`, alike for all heads. It replaces the causal mask.
     """
     pairing = heads.pairing(job.degree, job.shard)
-    return _attend(query, key, value, pairing, job, mask, causal, dropout, scale, softcap)
+    return attend_paired(query, key, value, pairing, job, mask, causal, dropout, scale, softcap)
 
 
-def _attend(
+def attend_paired(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -142,7 +142,28 @@ def for_each_query(kv: Tensor, pairing: list[int], dim: int) -> Tensor:
     return torch.cat(copies, dim)
 
 
-class ParallelAttention(ShardedModule):
+class AttentionCore(ShardedModule):
+    """Knows this rank's heads, and how they attend. It has no weights."""
+
+    def __init__(
+        self, heads: Heads, job: Job, causal: bool, dropout: float, softcap: float | None
+    ) -> None:
+        super().__init__(job)
+        self.heads = heads
+        self.causal = causal
+        self.dropout = dropout
+        self.softcap = softcap
+        self.reshard()
+
+    def reshard(self) -> None:
+        self.pairing = self.heads.pairing(self.job.degree, self.job.shard)
+
+    def masks_drawn(self) -> int:
+        """Count the seeds that its dropout takes: a fused kernel has one before and one after."""
+        return bool(self.dropout) * (1 + (self.job.device.type == "cuda" and not self.softcap))
+
+
+class ParallelAttention(AttentionCore):
     """Runs self-attention on `[batch, sequence, hidden]`, for any `Heads` at any degree.
 
     Args:
@@ -172,12 +193,8 @@ class ParallelAttention(ShardedModule):
         names: tuple[str, str] = ("qkv_proj", "o_proj"),
         transposed: bool = False,
     ) -> None:
-        super().__init__(job)
-        self.heads = heads
-        self.causal = causal
-        self.dropout = dropout
+        super().__init__(heads, job, causal, dropout, softcap)
         self.scale = scale
-        self.softcap = softcap
         self.qkv = qkv
         self._head_dim = heads.dim
         self._fused, self._output = names
@@ -194,10 +211,6 @@ class ParallelAttention(ShardedModule):
         )
         self.q_norm = nn.Identity() if q_norm is None else mark_partial(q_norm)
         self.k_norm = nn.Identity() if k_norm is None else mark_partial(k_norm)
-        self.reshard()
-
-    def reshard(self) -> None:
-        self.pairing = self.heads.pairing(self.job.degree, self.job.shard)
 
     def forward(
         self,
@@ -210,15 +223,11 @@ class ParallelAttention(ShardedModule):
         query, key = (heads.transpose(1, 2) for heads in self.normalize(query, key))
         if rotate is not None:
             query, key = rotate(query), rotate(key)
-        output = _attend(
+        output = attend_paired(
             *(query, key, value.transpose(1, 2), self.pairing, self.job, mask, self.causal),
             *(self.dropout if self.training else 0.0, self.scale, self.softcap),
         )
         return getattr(self, self._output)(output.transpose(1, 2).flatten(2))
-
-    def masks_drawn(self) -> int:
-        """Count the seeds that its dropout takes: a fused kernel has one before and one after."""
-        return bool(self.dropout) * (1 + (self.job.device.type == "cuda" and not self.softcap))
 
     def normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the norms to queries and keys, each `[batch, sequence, heads, dim]`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ntp_ext.layers.sharded import ShardedModule, declared_specs
 from ntp_ext.models.recipe import Recipe
@@ -14,7 +14,7 @@ PLAIN_LAYERS = "Linear", "Conv1D", "Embedding"
 OUTPUT_HOOKS = "transformers.utils.output_capturing"  # which a plain call can leave on a router
 
 
-def check_model(model: Any, is_blank: bool) -> None:
+def check_model(model: Any, is_blank: bool, is_generic: bool) -> None:
     kind = type(model).__name__
     if model.get_output_embeddings() is None:
         raise ValueError(f"no known sharding for {kind}: it is not a causal language model")
@@ -23,7 +23,7 @@ def check_model(model: Any, is_blank: bool) -> None:
             raise ValueError("this model is already parallelized")
         # Adapters and quantized layers compute something that their replacement would not.
         is_projection = path.endswith(("_proj", "c_attn", "c_fc", "lm_head", "embed_tokens", "wte"))
-        if is_projection and not _is_plain(module):
+        if is_projection and not _is_plain(module) and not is_generic:
             raise ValueError(f"no known sharding for {path}, a {type(module).__name__}")
     for name, parameter in model.named_parameters():
         if parameter.is_meta and not is_blank:
@@ -71,12 +71,16 @@ def specs_of(model: nn.Module, recipe: Recipe) -> dict[str, TensorSpec]:
         for name, spec in declared_specs(module)
     }
     for path in recipe.replicated:
-        for name, parameter in model.get_submodule(path).named_parameters(prefix=path):
-            specs[name] = TensorSpec(tuple(parameter.shape))
+        for name, parameter in model.get_submodule(path).named_parameters(path, True, False):
+            specs.setdefault(name, TensorSpec(tuple(parameter.shape)))
     shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
     for name, shape in shapes.items():
         if name not in specs or specs[name].plain_shape != shape:
             raise ValueError(f"no known sharding for the parameter {name} of shape {shape}")
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if specs[first := first_names.setdefault(parameter, name)] != specs[name]:
+            raise ValueError(f"no known sharding for {name}, which is tied to {first}")
     for name in specs.keys() - shapes.keys():
         raise ValueError(f"the model lacks {name}, which its family should have")
     return specs

@@ -22,13 +22,13 @@ from ntp_ext.layers.partial import Alarm, marked
 from ntp_ext.layers.sharded import declare, shard_of
 from ntp_ext.models.checks import check_model, check_replaceable, specs_of
 from ntp_ext.models.export import save_pretrained
-from ntp_ext.models.gpt2 import gpt2_recipe
-from ntp_ext.models.llama import llama_recipe
+from ntp_ext.models.families import RECIPES, known_recipe
+from ntp_ext.models.generic.check import Verdict, check_twin
+from ntp_ext.models.generic.recipe import generic_recipe
+from ntp_ext.models.lora import base_of, save_adapter, shard_adapter, without_adapters
 from ntp_ext.models.masks import take_over_masks
-from ntp_ext.models.moe import check_balancing, moe_recipe, take_over_balancing
-from ntp_ext.models.olmo2 import olmo2_recipe
-from ntp_ext.models.phi3 import phi3_recipe
-from ntp_ext.models.recipe import Family
+from ntp_ext.models.moe import check_balancing, take_over_balancing
+from ntp_ext.models.recipe import Family, Recipe
 from ntp_ext.models.rotary import depends_on_length, take_over_rotary
 from ntp_ext.models.weights import SavedWeights, initial_tensor
 from ntp_ext.pipeline.cutting import chain_of, cut_into_stages, list_uses
@@ -36,19 +36,6 @@ from ntp_ext.plan import Axis, TensorSpec
 
 M = TypeVar("M", bound=nn.Module)
 
-RECIPES: dict[str, Family] = {
-    "gemma2": llama_recipe,
-    "gpt2": gpt2_recipe,
-    "llama": llama_recipe,
-    "mistral": llama_recipe,
-    "mixtral": moe_recipe,
-    "olmo2": olmo2_recipe,
-    "phi3": phi3_recipe,
-    "qwen2": llama_recipe,
-    "qwen2_moe": moe_recipe,
-    "qwen3": llama_recipe,
-    "qwen3_moe": moe_recipe,
-}
 NO_GENERATION = (
     "a parallelized model has no KV cache and cannot generate: "
     "call save_pretrained, and load the result with transformers"
@@ -76,6 +63,9 @@ def parallelize(
     this rank's part of the logits, which are split along `model.vocabulary`.
     `model.save_pretrained(folder)`, on all ranks, writes the plain model.
 
+    A family that has no recipe of its own first goes through `self_check`. A `PeftModel` with a
+    LoRA saves its adapter, and its `get_base_model()` the merged model.
+
     Args:
         ffn_block: FFN columns that stay together. By default up to 64, fewer in a small model.
         sequence_parallel, recompute, compile: As for `configure_blocks`.
@@ -86,24 +76,73 @@ def parallelize(
         stages: In a job with stages, cut it into those, as `cut_into_stages` does. False keeps all
             layers on every stage, for a teacher or a reference model.
     """
-    plain: Any = model
-    if not hasattr(getattr(model, "config", None), "model_type"):
+    plain = base_of(model)
+    if not hasattr(getattr(plain, "config", None), "model_type"):
         kind = type(model).__name__
         raise ValueError(f"{kind} is not a transformers model: build it from ntp_ext's layers")
-    if not recipe:
-        check_family(plain.config.model_type)
-    check_model(model, is_blank=weights is not None or seed is not None)
     if weights is not None and seed is not None:
         raise ValueError("give either weights or a seed")
-    with torch.device("meta"):
-        parts = (recipe or RECIPES[plain.config.model_type])(model, job, ffn_block)
-    specs = specs_of(model, parts)
-    check_replaceable(model, parts, must_be_stock=not recipe)
-    if recipe:
-        check_balancing(model, parts)
-    blocks = list(model.get_submodule(parts.blocks).children())
-
     is_cut = stages and job.launched.has_stages
+    with without_adapters(model) as adapters:
+        known = None if recipe else known_recipe(plain)
+        check_model(plain, weights is not None or seed is not None, not (recipe or known))
+        packs = plain.config.model_type in RECIPES
+        if not (family := recipe or known):
+            verdict = self_check(plain, sequence_parallel=sequence_parallel, stages=is_cut)
+            family, packs = partial(generic_recipe, allows=verdict.allows), verdict.packs
+        parts = _shard(plain, job, family, bool(known), ffn_block, is_cut, weights, seed)
+    for layer in adapters.values():
+        shard_adapter(layer, job)
+    modes = {"sequence_parallel": sequence_parallel, "recompute": recompute, "compile": compile}
+    _take_over(plain, job, parts, packs, is_cut, whole_logits, **modes)
+    if plain is not model:
+        vars(model)["save_pretrained"] = partial(save_adapter, model, job)
+    return model
+
+
+def self_check(
+    model: Any,
+    recipe: Family | None = None,
+    *,
+    sequence_parallel: bool = False,
+    stages: bool = False,
+) -> Verdict:
+    """Refuse a plain model if its small twin, when sharded, gives other outputs or gradients.
+
+    It takes seconds, in this process and on CPU, and `model` may be on the meta device.
+
+    Args:
+        recipe: As for `parallelize`. By default, the one that the model would get.
+        sequence_parallel, stages: Check these too.
+    """
+    recipe = recipe or known_recipe(model)
+
+    def shard(twin: Any, job: Job, verdict: Verdict, **modes: bool) -> Any:
+        family, is_cut = recipe or partial(generic_recipe, allows=verdict.allows), job.stages > 1
+        parts = _shard(twin, job, family, False, None, is_cut, None, None)
+        _take_over(twin, job, parts, verdict.packs, is_cut, False, **modes)
+        return twin
+
+    return check_twin(model, shard, sequence_parallel, stages)
+
+
+def _shard(
+    model: Any,
+    job: Job,
+    family: Family,
+    must_be_stock: bool,
+    ffn_block: int | None,
+    is_cut: bool,
+    weights: str | os.PathLike[str] | None,
+    seed: int | None,
+) -> Recipe:
+    """Put a recipe's modules in, with this rank's weights. Any refusal comes before that."""
+    with torch.device("meta"):
+        parts = family(model, job, ffn_block)
+    specs = specs_of(model, parts)
+    check_replaceable(model, parts, must_be_stock)
+    check_balancing(model, parts)
+    blocks = list(model.get_submodule(parts.blocks).children())
     if is_cut:
         uses = list_uses(model, blocks, parts.sharded)
         job.cut(chain_of(uses, len(blocks), job.interleave))
@@ -123,31 +162,42 @@ def parallelize(
         setattr(model.get_submodule(path), attribute, tensor)
         if is_cut and name in specs:  # as an empty parameter does not show its shape
             declare(model.get_submodule(path), attribute, specs[name])
+    return parts
+
+
+def _take_over(
+    model: Any,
+    job: Job,
+    parts: Recipe,
+    packs: bool,
+    is_cut: bool,
+    whole_logits: bool,
+    **modes: bool,
+) -> None:
+    """Adapt all of a model that surrounds its sharded modules."""
+    blocks = list(model.get_submodule(parts.blocks).children())
+    _freeze_all_but_text(model)
     replace_dropouts(model, job)
     model.to(job.device)
-    configure_blocks(
-        blocks, job, sequence_parallel=sequence_parallel, recompute=recompute, compile=compile
-    )
+    configure_blocks(blocks, job, **modes)
 
     _own_config(model)
-    plain.base_model.register_forward_pre_hook(
-        partial(_check_call, sequence_parallel or is_cut), with_kwargs=True
-    )
+    is_split = modes.get("sequence_parallel", False) or is_cut
+    model.base_model.register_forward_pre_hook(partial(_check_call, is_split), with_kwargs=True)
     take_over_rotary(model, blocks)
-    take_over_masks(model, blocks, is_known=plain.config.model_type in RECIPES)
-    if hasattr(plain.config, "output_router_logits"):
+    take_over_masks(model, blocks, is_known=packs)
+    if hasattr(model.config, "output_router_logits"):
         take_over_balancing(model)
     if is_cut:
         cut_into_stages(model, blocks, job)
-        plain.base_model.register_forward_pre_hook(partial(_keep_recomputation, blocks))
+        model.base_model.register_forward_pre_hook(partial(_keep_recomputation, blocks))
     hook = partial(_gather, parts.vocabulary) if whole_logits else partial(_mark, Alarm())
-    plain.get_output_embeddings().register_forward_hook(partial(hook, job))
-    plain.vocabulary = parts.vocabulary
-    plain.loss_function = partial(_causal_lm_loss, parts.vocabulary, job, whole_logits)
-    plain.save_pretrained = partial(save_pretrained, model, job)
-    plain.generate = partial(_refuse, NO_GENERATION)
-    plain.resize_token_embeddings = partial(_refuse, "resize the embeddings before parallelize")
-    return model
+    model.get_output_embeddings().register_forward_hook(partial(hook, job))
+    model.vocabulary = parts.vocabulary
+    model.loss_function = partial(_causal_lm_loss, parts.vocabulary, job, whole_logits)
+    model.save_pretrained = partial(save_pretrained, model, job)
+    model.generate = partial(_refuse, NO_GENERATION)
+    model.resize_token_embeddings = partial(_refuse, "resize the embeddings before parallelize")
 
 
 def _tensors(
@@ -171,7 +221,7 @@ def _tensors(
             held = (specs[name] for name in group if specs[name].is_in(job.slot.chunks))
             if not (spec := next(held, None)):
                 local = torch.empty(specs[group[0]].local_shape(*job.slot), dtype=torch.float32)
-            elif saved and saved.is_by_expert(group[0]):
+            elif saved and spec.axes and saved.is_by_expert(group[0]):
                 (own,) = spec.rows(job.degree, job.shard)
                 local = saved.read_experts(group[0], own)
             else:
@@ -192,22 +242,24 @@ def _tensors(
 
 def _own_config(model: Any) -> None:
     """Give the model a copy of its config, which the caller's other models may share."""
-    shared, own = model.config, deepcopy(model.config)
+    copies: dict[int, Any] = {}
+    deepcopy(model.config, copies)  # with any configs within it
     for module in model.modules():
-        if vars(module).get("config") is shared:
+        if own := copies.get(id(vars(module).get("config"))):
             module.config = own
 
 
-def check_family(model_type: object) -> None:
-    if model_type not in RECIPES:
-        raise ValueError(
-            f"no known sharding for the model family {model_type!r}; "
-            f"the known ones are {', '.join(RECIPES)}. Pass parallelize a recipe for another"
-        )
+def _freeze_all_but_text(model: Any) -> None:
+    """Freeze a vision tower and the like, which text does not train and an export has to keep."""
+    if model.config.get_text_config() is not model.config:
+        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        for parameter in {*model.parameters()} - text:
+            parameter.requires_grad_(False)
 
 
 def needs_mask(config: Any) -> bool:
     """Tell whether padding on the right changes this model's results unless a mask marks it."""
+    config = config.get_text_config()
     is_balanced = bool(getattr(config, "output_router_logits", False))
     return is_balanced or depends_on_length(getattr(config, "rope_parameters", None))
 

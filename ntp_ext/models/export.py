@@ -17,7 +17,8 @@ from torch import Tensor
 from ntp_ext.comm import Job
 from ntp_ext.layers.sharded import shards_of
 from ntp_ext.layers.state import joined
-from ntp_ext.models.expert_files import as_published
+from ntp_ext.models.conversions import Publisher
+from ntp_ext.models.lora import base_of, merged, merged_names, scalings_of
 from ntp_ext.models.origin import carry_over, origin_of, to_carry, with_dtype, write_side_files
 from ntp_ext.models.repository import CONFIG, GENERATION
 from ntp_ext.models.weight_files import INDEX, SINGLE
@@ -25,6 +26,7 @@ from ntp_ext.models.writer import TensorWriter
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 EXPORTED_CONFIG = "export/config.json"  # in the source's own terms
+SCALINGS = "export/lora.json"
 
 
 def save_pretrained(
@@ -55,6 +57,9 @@ def save_pretrained(
     path, texts = Path(save_directory), describe(model)
     folder = ModelFolder(path, blanks | buffers, texts, max_shard_size, dtype)
 
+    def read(name: str) -> Tensor:
+        return buffers[name] if name in buffers else joined(*shards[name][1:], job)
+
     def on_rank_zero(action: Callable[..., object], *arguments: object) -> None:
         with job.control.all_or_none("save_pretrained"), folder.tidy():
             if job.rank == 0:
@@ -65,7 +70,7 @@ def save_pretrained(
         for names in folder.files.values():
             problem = None
             for name in names if job.replica == 0 else ():
-                tensor = buffers[name] if name in buffers else joined(*shards[name][1:], job)
+                tensor = folder.compose(name, read)
                 # Its peers are told at the end of the file, as they have tensors to send till then.
                 try:
                     if job.rank == 0 and not problem:
@@ -89,12 +94,12 @@ def describe(model: Any) -> dict[str, str]:
 
     config.json is as transformers writes it, so that those of two runs can be compared.
     """
-    if "save_pretrained" not in vars(model):
+    if "save_pretrained" not in vars(model := base_of(model)):
         return {}
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
     config.architectures = [type(model).__name__]
-    config.tie_word_embeddings = (
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = (
         model.get_input_embeddings().weight is model.get_output_embeddings().weight
     )
     origin = origin_of(model)
@@ -103,7 +108,7 @@ def describe(model: Any) -> dict[str, str]:
         CONFIG: config.to_json_string(),
         EXPORTED_CONFIG: carry_over(origin.get(CONFIG), config),
         GENERATION: carry_over(origin.get(GENERATION), model.generation_config),
-    }
+    } | ({SCALINGS: json.dumps(scalings)} if (scalings := scalings_of(model)) else {})
 
 
 def export_dtype(dtype: torch.dtype | str) -> torch.dtype:
@@ -138,6 +143,10 @@ class ModelFolder:
 
         self._path = path
         self._texts = dict(texts)
+        self._scalings = json.loads(self._texts.pop(SCALINGS, "{}"))
+        self._parts = merged_names(blanks) if self._scalings else {name: [name] for name in blanks}
+        blanks = {name: blanks[parts[0]] for name, parts in self._parts.items()}
+        own_config = json.loads(texts.get(CONFIG, "{}"))
         if EXPORTED_CONFIG in texts:  # older checkpoints have none
             self._texts[CONFIG] = self._texts.pop(EXPORTED_CONFIG)
         given = json.loads(self._texts.get(CONFIG, "{}"))
@@ -151,8 +160,7 @@ class ModelFolder:
             config = config and with_dtype(config, _name_of(dtype))
         if config != given:
             self._texts[CONFIG] = json.dumps(config, indent=2) + "\n"
-        self._family = config.get("model_type")
-        self._blanks = {name: as_published(name, t, self._family) for name, t in blanks.items()}
+        self._publisher = Publisher(own_config, blanks)
         self._writers: dict[str, TensorWriter] = {}
         self._is_new = not path.exists()
         self._staging = path / ".saving"
@@ -185,8 +193,8 @@ class ModelFolder:
         texts = dict(self._texts)
         places: dict[str, str] = {}
         for file, names in self.files.items():
-            blanks = {key: blank for name in names for key, blank in self._blanks[name].items()}
-            self._writers |= dict.fromkeys(names, TensorWriter(self._staging / file, blanks))
+            blanks = {k: v for name in names for k, v in self._publisher.blanks[name].items()}
+            self._writers |= dict.fromkeys(blanks, TensorWriter(self._staging / file, blanks))
             places |= dict.fromkeys(blanks, file)
         if self._split.is_sharded:
             index = {"metadata": self._split.metadata, "weight_map": places}
@@ -194,9 +202,13 @@ class ModelFolder:
         for name, text in texts.items():
             (self._staging / Path(name).name).write_text(text, "utf-8")
 
+    def compose(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        """Make one of the tensors that `files` names from the model's own, with any adapter."""
+        return merged(name, self._parts[name], read, self._scalings)
+
     def write(self, name: str, tensor: Tensor) -> None:
-        for key, part in as_published(name, tensor, self._family).items():
-            self._writers[name].write(key, part)
+        for key, part in self._publisher.take(name, tensor).items():
+            self._writers[key].write(key, part)
 
     def publish(self) -> None:
         path, staging = self._path, self._staging

@@ -40,7 +40,7 @@ class RotaryAttention(ParallelAttention):
 
 class Attention(RotaryAttention):
     def __init__(self, plain: Any, index: int, job: Job) -> None:
-        config, fused = plain.config, getattr(plain, "qkv_proj", None)
+        config = plain.config
         if getattr(config, "use_bidirectional_attention", False):
             # transformers then looks ahead in some batches, and not in those that have padding.
             raise ValueError("no known sharding for use_bidirectional_attention")
@@ -48,7 +48,7 @@ class Attention(RotaryAttention):
             config.hidden_size,
             Heads(config.num_attention_heads, config.num_key_value_heads, plain.head_dim, index),
             job,
-            qkv_bias=(fused or plain.q_proj).bias is not None,
+            qkv_bias=plain.q_proj.bias is not None,
             out_bias=plain.o_proj.bias is not None,
             q_norm=getattr(plain, "q_norm", None),
             k_norm=getattr(plain, "k_norm", None),
@@ -56,7 +56,6 @@ class Attention(RotaryAttention):
             dropout=plain.attention_dropout,
             scale=plain.scaling,
             softcap=getattr(plain, "attn_logit_softcapping", None),
-            qkv="block" if fused else "separate",
         )
 
 

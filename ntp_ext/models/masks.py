@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ntp_ext.comm.transfers import on_host
-from ntp_ext.layers import ParallelAttention
+from ntp_ext.layers.attention import AttentionCore
 from ntp_ext.layers.loss import IGNORED
 from ntp_ext.layers.packing import Packing, can_flex
 
@@ -33,15 +33,16 @@ def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> 
     """
     from transformers import AttentionMaskInterface
 
-    model.config._attn_implementation = STOCK
-    attentions = [[m for m in b.modules() if isinstance(m, ParallelAttention)] for b in blocks]
-    is_causal = all(each and all(m.causal for m in each) for each in attentions)
+    model._keeps_rows_apart = is_known
+    attentions = [[m for m in b.modules() if isinstance(m, AttentionCore)] for b in blocks]
+    is_ours = all(attentions) and model.config.get_text_config() is model.config
+    model.config._attn_implementation = STOCK if is_ours or model._supports_sdpa else "eager"
+    is_causal = is_ours and all(m.causal for each in attentions for m in each)
     if not is_causal or not getattr(model.config, "is_causal", True):
         return
     for name, function in (CAUSAL, _causal), (PADDED, _padded), (PACKED, _packed):
         AttentionMaskInterface.register(name, function)
     chooser = _Chooser(model, [each for some in attentions for each in some], is_known)
-    model._keeps_rows_apart = is_known
     model.register_forward_pre_hook(chooser.note_targets, with_kwargs=True)
     model.base_model.register_forward_pre_hook(chooser.choose, with_kwargs=True)
     model.base_model.register_forward_hook(chooser.reset, always_call=True)
@@ -55,9 +56,7 @@ def keeps_rows_apart(model: nn.Module) -> bool:
 class _Chooser:
     """Picks the base model's mask for each call, from labels that only the whole model gets."""
 
-    def __init__(
-        self, model: Any, attentions: list[ParallelAttention], knows_packing: bool
-    ) -> None:
+    def __init__(self, model: Any, attentions: list[AttentionCore], knows_packing: bool) -> None:
         self._config, self._attentions = model.config, attentions
         self._knows_packing = knows_packing
         self._positional = list(signature(model.forward).parameters)

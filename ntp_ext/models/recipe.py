@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
     Attributes:
         sharded: Modules to put in place of the model's. They are built on the meta device.
             A dropout between two sharded layers belongs here, as `Dropout(sharded=True)`.
-        replicated: Modules that stay, and that every rank runs whole.
+        replicated: Modules that every rank runs whole, but for any `sharded` within them.
         vocabulary: The axis of the logits.
         blocks: The list of blocks, for `configure_blocks`.
     """
@@ -35,20 +35,27 @@ Family = Callable[[Any, Job, int | None], Recipe]  # from the model, the job and
 def vocabulary_recipe(model: Any, job: Job, blocks: str) -> Recipe:
     """Start a recipe with the embedding and the output layer."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    scale = getattr(embedding, "scalar_embed_scale", getattr(embedding, "embed_scale", None))
+    is_plain = isinstance(head, nn.Linear) and isinstance(embedding, nn.Embedding)
+    if not is_plain or any(embedding.children()):
+        raise ValueError("no known sharding for its embedding or its output layer")
     paths = {module: path for path, module in model.named_modules()}
     size, hidden = embedding.num_embeddings, embedding.embedding_dim
     vocabulary = Axis(size, default_block(size))
+    outputs = Axis(head.out_features, default_block(head.out_features))
     sharded: dict[str, nn.Module] = {
         paths[embedding]: VocabParallelEmbedding(
             vocabulary,
             hidden,
             job,
             padding_idx=embedding.padding_idx,
-            scale=getattr(embedding, "scalar_embed_scale", None),
+            scale=scale,
         ),
-        paths[head]: ColumnParallelLinear(hidden, vocabulary, job, bias=False),
+        paths[head]: ColumnParallelLinear(
+            head.in_features, outputs, job, bias=head.bias is not None
+        ),
     }
-    return Recipe(sharded, [], vocabulary, blocks)
+    return Recipe(sharded, [], outputs, blocks)
 
 
 def ffn_axis(width: int, index: int, ffn_block: int | None) -> Axis:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ntp_ext.models.conversions import Conversion, conversions_of
 from ntp_ext.models.expert_files import MIXTRAL_MLP, MLP, find_expert
+from ntp_ext.models.families import RECIPES
 from ntp_ext.models.repository import Repository
 from ntp_ext.models.weight_files import SafetensorsFile, TorchFile, find_weights, open_weights
 
@@ -22,13 +24,23 @@ UNQUANTIZED = "F16", "BF16", "F32", "F64"
 
 
 class _Place(NamedTuple):
-    file: SafetensorsFile | TorchFile
+    file: SafetensorsFile | TorchFile | _Converted
     key: str
     shape: tuple[int, ...]
     dtype: str
 
     def read(self) -> Tensor:
         return self.file.read(self.key)
+
+
+class _Converted:
+    """Reads one of the tensors that a conversion makes, as if it were a file's."""
+
+    def __init__(self, conversion: Conversion, places: Mapping[str, _Place]) -> None:
+        self.conversion, self._places = conversion, places
+
+    def read(self, key: str, experts: slice = slice(None)) -> Tensor:
+        return self.conversion.run(lambda saved: self._places[saved].read(), experts)[key]
 
 
 class SavedWeights:
@@ -41,15 +53,24 @@ class SavedWeights:
         self._places: dict[str, _Place] = {}  # by the model's name for it
         self._experts: dict[str, dict[tuple[int, int], _Place]] = {}  # then by expert and part
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        for file in map(open_weights, find_weights(Repository(str(folder)), model.config)):
-            for key, header in file.headers().items():
-                self._add(_Place(file, key, *header), model.base_model_prefix)
+        files = map(open_weights, find_weights(Repository(str(folder)), model.config))
+        places = [
+            _Place(file, key, *header) for file in files for key, header in file.headers().items()
+        ]
+        if model.config.model_type not in RECIPES:
+            self._convert({place.key: place for place in places}, model)
+        else:
+            for place in places:
+                self._add(place, model.base_model_prefix)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
     def is_by_expert(self, name: str) -> bool:
-        return name in self._experts
+        file = self._places[name].file if name in self._places else None
+        return name in self._experts or (
+            isinstance(file, _Converted) and file.conversion.is_by_expert
+        )
 
     def check(self, model: Any) -> None:
         """Refuse missing, extra, misshapen or quantized weights, where transformers only warns."""
@@ -84,10 +105,33 @@ class SavedWeights:
         local = torch.empty(
             len(experts), *self._shapes[name][1:], dtype=torch.float32, device="cpu"
         )
+        if name in self._places and isinstance(file := self._places[name].file, _Converted):
+            return (
+                local.copy_(file.read(name, slice(experts.start, experts.stop)))
+                if experts
+                else local
+            )
         for (expert, part), place in self._experts[name].items():
             if expert in experts:
                 local[expert - experts.start].split(place.shape[0])[part].copy_(place.read())
         return local
+
+    def _convert(self, places: Mapping[str, _Place], model: Any) -> None:
+        for conversion in conversions_of(model, list(places)):
+            first = places[next(iter(conversion.keys.values()))[0]]
+            if not conversion.converter:
+                self._places[conversion.name] = first
+                continue
+            try:
+                blanks = conversion.run(lambda key: torch.empty(places[key].shape, device="meta"))
+            except (RuntimeError, ValueError, LookupError):
+                raise ValueError(
+                    f"the model {self._folder} lacks a part of {conversion.name}"
+                ) from None
+            for name, blank in blanks.items():
+                self._places[name] = _Place(
+                    _Converted(conversion, places), name, blank.shape, first.dtype
+                )
 
     def _add(self, place: _Place, prefix: str) -> None:
         def known(name: str) -> str | None:
@@ -128,9 +172,10 @@ def initial_tensor(model: Any, modules: Mapping[str, nn.Module], name: str, seed
     path, _, attribute = name.rpartition(".")
     owner = modules[path]
     blank = getattr(owner, attribute)
-    if not blank.is_floating_point():
-        raise ValueError(f"{name} is on the meta device, and there is no known way to fill it")
-    tensor = torch.full(blank.shape, torch.nan, dtype=torch.float32, device="cpu")
+    if blank.is_floating_point():
+        tensor = torch.full(blank.shape, torch.nan, dtype=torch.float32, device="cpu")
+    else:  # such as positions, which transformers too leaves to these rules
+        tensor = torch.zeros_like(blank, device="cpu")
     is_parameter = isinstance(blank, nn.Parameter)
     setattr(owner, attribute, nn.Parameter(tensor) if is_parameter else tensor)
     try:
@@ -142,6 +187,6 @@ def initial_tensor(model: Any, modules: Mapping[str, nn.Module], name: str, seed
                 model._init_weights(modules[".".join(steps[:depth])])
     finally:
         setattr(owner, attribute, blank)
-    if tensor.sum().isnan():
+    if tensor.isnan().any():
         raise ValueError(f"{type(model).__name__} has no rule to initialize {name} by")
     return tensor

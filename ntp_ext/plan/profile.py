@@ -68,6 +68,7 @@ class Profile:
         cuts: What each layer shares out, with the vocabulary.
         saved: What each layer saves for backward, and after those the output layer and the loss.
         hidden: The features of a token between layers.
+        whole: A sentence for each kind of module that is not split.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Profile:
     cuts: Sequence[Sequence[Cut]]
     saved: Sequence[Sequence[Saved]] = ()
     hidden: int = 0
+    whole: Sequence[str] = ()
 
     @property
     def layers(self) -> int:

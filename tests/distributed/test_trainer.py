@@ -14,7 +14,7 @@ from ntp_ext.cli.training.settings import OptimizerSettings
 from ntp_ext.cli.training.trainer import make_optimizer
 from ntp_ext.comm import Refusal
 from ntp_ext.elastic.optimizers import ELEMENTWISE
-from ntp_ext.models.convert import RECIPES
+from ntp_ext.models.families import RECIPES
 
 
 def weighted(job):

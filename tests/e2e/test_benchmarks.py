@@ -34,6 +34,8 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "curves": "curves.png 4 2 8 --model model --tp 2,2",
     "data_size": "--mib 1 --rounds 1",
     "experts": "2 --tokens 16 --hidden 8 --length 8 --rounds 1",
+    "families": "--sample 4 --seed 3",
+    "generic": "2,1 3M --most-rounds 1",
     "host": "2,1 --layers 2",
     "latency": "3,2 --most-mib 1 --rounds 1",
     "memory": "2,1 tiny --copies 1",
@@ -56,7 +58,7 @@ MORE = {
 }
 ISOLATED = {"control", "network"}  # in network namespaces of their own
 # These change their process for good. The rest run in this one, and share its imports.
-OWN_PROCESS = {"bandwidth", "one_rank", *ISOLATED}
+OWN_PROCESS = {"bandwidth", "families", "one_rank", *ISOLATED}
 
 
 @pytest.fixture(autouse=True)

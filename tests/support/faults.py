@@ -148,7 +148,9 @@ class Script:
         model.lm_head.register_forward_pre_hook(
             lambda *_: self.reach("shrunken" * (self.job.layout != self.job.launched))
         )
-        in_first_block = next(p for name, p in model.named_parameters() if ".0.mlp." in name)
+        in_first_block = next(
+            p for name, p in model.named_parameters() if ".0.mlp." in name and p.requires_grad
+        )
         in_first_block.register_hook(lambda _: self.reach("backward"))
         optimizer.register_step_pre_hook(lambda *_: self.reach("optimizer"))
         commit, migrate = ntp_ext.ReshardScheduler.commit, relocation.migrate

@@ -29,7 +29,9 @@ def tiny_model(family="llama", q=4, kv=2, dim=4, hidden=16, ffn=19, vocab=23, la
     )
     # Some releases of transformers take SDPA for Gemma 2, and then leave out its cap.
     eager = {"attn_implementation": "eager"} if family == "gemma2" else {}
-    if "moe" in family or family == "mixtral":  # its grouped product takes only some sizes
+    if (
+        "moe" in family or any("experts" in name for name in more) or family == "mixtral"
+    ):  # its grouped product takes only some sizes
         eager = {"experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_config(config, **eager)
     for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
@@ -119,6 +121,8 @@ def assert_copies_identical(outcomes):
 def assert_same_update(weights, expected, start, tolerance=TOLERANCE):
     assert weights.keys() == expected.keys()
     for name, weight in weights.items():
+        if torch.equal(weight, expected[name]):  # as for a buffer of whole numbers
+            continue
         scale = (expected[name] - start[name]).norm() + 1e-4 * start[name].norm()
         assert (weight - expected[name]).norm() <= tolerance * scale, name
 

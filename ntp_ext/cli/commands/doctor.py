@@ -6,20 +6,27 @@ import os
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from ntp_ext import __version__
+from ntp_ext.cli.render.answers import printable
 from ntp_ext.power.nvml import Host, NvmlError
 
 
-def doctor() -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Option(help="Only check that this model is sharded rightly.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Run the code that it brings.")] = False,
+) -> None:
     """Say what was built and what this machine offers. Fails if training could not start."""
     try:
-        for name, finding in _findings():
+        for name, finding in _of_model(model, trust_remote_code) if model else _findings():
             typer.echo(f"{name:<14}{finding}")
     except (ImportError, RuntimeError, ValueError) as error:
-        typer.echo(f"{'problem':<14}{error}")
+        typer.echo(printable(f"{'problem':<14}{error}"))
         raise typer.Exit(1) from None
 
 
@@ -60,6 +67,27 @@ def _findings() -> Iterator[tuple[str, str]]:
         "training uses",
         "CUDA kernels and NCCL" if device.type == "cuda" else "CPU kernels and gloo",
     )
+
+
+def _of_model(name: str, trust_remote_code: bool) -> Iterator[tuple[str, str]]:
+    from ntp_ext.cli.profiles import read_model, sharded_on_paper
+    from ntp_ext.models import self_check
+    from ntp_ext.models.families import whole_modules
+
+    model = read_model(name, trust_remote_code)
+    yield "model", f"{type(model).__name__}, with {model.num_parameters():,} parameters"
+    verdict = self_check(model)
+    yield "self-check", "a small twin gives the same outputs and gradients when sharded"
+    yield "packing", "keeps rows apart" if verdict.packs else "is refused, as rows would mix"
+    for mode, flag in ("sequence_parallel", "--sequence-parallel"), ("stages", "stages"):
+        try:
+            self_check(model, **{mode: True})  # type: ignore[arg-type]
+            yield "also with", flag
+        except ValueError as refusal:
+            yield "not with", f"{flag}: {str(refusal).partition(', as ')[2]}"
+    yield from (("cannot split", f"{kind}: {cause}") for kind, cause in verdict.whole.items())
+    sharded_on_paper(model, verdict)
+    yield from (("whole", note) for note in whole_modules(model))
 
 
 def _nvml() -> str:

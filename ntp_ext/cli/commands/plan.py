@@ -106,6 +106,7 @@ def plan(
         others = suggest(profile, run, width, gpu, domain_size, share) if spans or not fits else ()
         answer = {
             "model": {"name": profile.name, "parameters": profile.parameters},
+            "whole": profile.whole,
             "tp": layout.degrees,
             "stages": layout.stages,
             "cuts": cuts,

@@ -20,6 +20,7 @@ SPLITS = {
 def describe(answer: dict[str, Any]) -> Iterator[str | Rows]:
     model, degrees = answer["model"], answer["degrees"]
     yield f"{model['name']}, {model['parameters']:,} parameters, at {layout_of(answer)}"
+    yield from answer["whole"]
     yield f"Who holds what in layer {answer['layer']}; ranks take turns at the larger shards:"
     yield Rows(
         ["degree", "shard", *map(heading, degrees[0]["shards"][0]["holds"]), "state"],

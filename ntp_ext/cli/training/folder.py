@@ -28,6 +28,7 @@ class RunFolder:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.checkpoints = path / "checkpoints"
         self.record = path / "run.json"
         self.traces = path / "traces"

@@ -114,7 +114,7 @@ class Inputs:
 def read_inputs(settings: Settings, source: Source) -> Inputs:
     reader = SampleReader(
         source.tokenizer,
-        source.config.vocab_size,
+        source.config.get_text_config().vocab_size,
         longest_sample(settings, source),
         settings.token_dtype,
         settings.token_rules,

@@ -19,7 +19,7 @@ from ntp_ext.power import PowerBoost
 from ntp_ext.textfile import TOKEN_RULES
 
 DEMO_TP, DEMO_STEPS, DEMO_SEQ_LEN, SEQ_LEN = "4,3", 250, 64, 256
-DEMO_LR, FROM_SCRATCH_LR, FINE_TUNING_LR = 3e-3, 3e-4, 2e-5
+DEMO_LR, FROM_SCRATCH_LR, FINE_TUNING_LR, LORA_LR = 3e-3, 3e-4, 2e-5, 2e-4
 MAX_BATCH_TOKENS = 1 << 30
 DTYPES = "fp32", "bf16"
 
@@ -63,12 +63,36 @@ class ModelSettings:
     revision: str | None = setting(
         None, "A branch, tag or commit of a --model on the Hub.", shown="main"
     )
+    trust_remote_code: bool = setting(False, "Run the Python code that comes with --model.")
     from_scratch: bool = setting(False, "Take only the config and tokenizer of --model.")
     dtype: str | None = setting(None, "Of the computation.", shown="bf16 on a GPU", choices=DTYPES)
     weight_dtype: str = setting(
         "fp32", "bf16 needs --optimizer-copies, and keeps fp32 masters there.", choices=DTYPES
     )
     export_dtype: str = setting("fp32", "Of OUT/model.", choices=(*DTYPES, "fp16"))
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """Says which adapter is trained in place of the model's own weights."""
+
+    lora: int | None = setting(
+        None, "Train a new LoRA of this rank.", metavar="RANK", least=1, fixed=True
+    )
+    lora_alpha: float | None = setting(
+        None, "Its scale, times the rank.", shown="twice the rank", positive=True, fixed=True
+    )
+    lora_dropout: float = setting(0.0, "On its inputs.", least=0, most=1)
+    lora_targets: str | None = setting(
+        None, "Its layers' names, as q_proj,v_proj.", shown="the blocks' linear layers", fixed=True
+    )
+    adapter: str | None = setting(
+        None, "Go on training the LoRA in this PEFT folder.", per_host=True
+    )
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora or self.adapter)
 
 
 @dataclass(frozen=True)
@@ -119,7 +143,7 @@ class OptimizerSettings:
     lr: float = setting(
         FINE_TUNING_LR,
         "The peak learning rate.",
-        shown=f"{FINE_TUNING_LR}; from scratch {FROM_SCRATCH_LR}; demo {DEMO_LR}",
+        shown=f"{FINE_TUNING_LR}; LoRA {LORA_LR}; from scratch {FROM_SCRATCH_LR}; demo {DEMO_LR}",
         least=0,
         fixed=True,
     )
@@ -254,6 +278,7 @@ class MonitoringSettings:
 class Settings(
     RunSettings,
     ModelSettings,
+    LoraSettings,
     DataSettings,
     OptimizerSettings,
     FailuresSettings,
@@ -271,6 +296,8 @@ class Settings(
             usual |= {"lr": DEMO_LR, "seq_len": DEMO_SEQ_LEN}
         elif given.get("from_scratch"):
             usual["lr"] = FROM_SCRATCH_LR
+        elif given.get("lora") or given.get("adapter"):
+            usual["lr"] = LORA_LR
         if not given.get("data"):
             usual["steps"] = DEMO_STEPS
         implied: dict[str, Any] = {"power_boost": True} if "power_budget" in given else {}
@@ -302,6 +329,14 @@ class Settings(
             raise ValueError("--lr-schedule cosine needs --steps, as an elastic pass takes more")
         if self.weight_dtype == "bf16" and (not self.optimizer_copies or self.dtype == "fp32"):
             raise ValueError("--weight-dtype bf16 needs --optimizer-copies, and --dtype bf16")
+        if self.lora and self.adapter:
+            raise ValueError("give --lora for a new adapter, or --adapter for one that exists")
+        if not self.lora and (self.lora_alpha or self.lora_dropout or self.lora_targets):
+            raise ValueError("--lora-alpha, --lora-dropout and --lora-targets need --lora")
+        if self.has_adapter and (self.model is None or self.from_scratch):
+            raise ValueError("an adapter needs the weights of a --model")
+        if self.has_adapter and not find_spec("peft"):
+            raise ValueError("an adapter needs that package: pip install peft")
         if self.tensorboard and not find_spec("tensorboard"):
             raise ValueError("--tensorboard needs that package: pip install tensorboard")
 
@@ -310,6 +345,8 @@ class Settings(
         flags = {name: getattr(self, name) for name, each in SETTINGS.items() if each.recorded}
         if self.model is not None and Path(self.model).exists():
             flags["model"] = str(Path(self.model).absolute())
+        if self.adapter:
+            flags["adapter"] = str(Path(self.adapter).absolute())
         for name in (name for name in flags if SETTINGS[name].kind is Path):
             files = [str(p if HubDataset.named(p) else p.absolute()) for p in flags[name]]
             flags[name] = files if len(files) > 1 else next(iter(files), None)

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ntp_ext.cli.training import demo
 from ntp_ext.cli.training.settings import Settings
 from ntp_ext.comm import Job, Member
-from ntp_ext.models import from_pretrained, parallelize
-from ntp_ext.models.convert import check_family
+from ntp_ext.models import from_pretrained, parallelize, pretrained, self_check
+from ntp_ext.models.families import RECIPES
+from ntp_ext.models.lora import new_lora
 from ntp_ext.models.origin import is_tokenizers, read_side_files, side_files, write_side_files
-from ntp_ext.models.pretrained import blank_model, default_kernels
+from ntp_ext.models.pretrained import blank_model, default_kernels, meta_model
 from ntp_ext.models.repository import CONFIG, GENERATION, Repository, downloading
 from ntp_ext.models.weight_files import find_weights
 from ntp_ext.plan import Layout
@@ -75,8 +76,14 @@ def _read(settings: Settings, stages: int, member: Member | None) -> Source:
         check_stages(demo.config().num_hidden_layers, stages, settings.interleave)
         return Source(demo.config(), demo.tokenizer())
     repository = _open(name, settings.revision, member)
-    config, tokenizer = _read_config(repository), _read_tokenizer(repository)
-    check_stages(config.num_hidden_layers, stages, settings.interleave)  # before a long download
+    trusts = settings.trust_remote_code
+    config, tokenizer = _read_config(repository, trusts), _read_tokenizer(repository, trusts)
+    # These two come before a long download.
+    check_stages(config.get_text_config().num_hidden_layers, stages, settings.interleave)
+    if config.model_type not in RECIPES and not member:  # each worker does so as it loads
+        with loading("config", name):
+            model = meta_model(config, trusts)
+        self_check(model, sequence_parallel=settings.sequence_parallel, stages=stages > 1)
     with loading("weights", name):
         if GENERATION in repository.sizes:
             repository.get(GENERATION)
@@ -93,9 +100,14 @@ def load_model(settings: Settings, source: Source, job: Job) -> Any:
     if source.folder is None:
         return parallelize(AutoModelForCausalLM.from_config(source.config), job, **options)
     if settings.from_scratch:
-        model = blank_model(source.config, source.folder)
+        model = blank_model(source.config, source.folder, settings.trust_remote_code)
         return parallelize(model, job, seed=settings.seed, **options)
+    options |= {"trust_remote_code": settings.trust_remote_code, "adapter": settings.adapter}
     with loading("weights", str(settings.model)):
+        if rank := settings.lora:
+            targets = settings.lora_targets and settings.lora_targets.replace(" ", "").split(",")
+            alpha = settings.lora_alpha or 2 * rank
+            options["adapter"] = new_lora(rank, alpha, settings.lora_dropout, targets or None)
         return from_pretrained(source.folder, job, config=source.config, **options)
 
 
@@ -108,7 +120,7 @@ def stop_at(turn_ends: Iterable[int], model: Any, tokenizer: Any) -> str | None:
     ends = generation.eos_token_id
     if not turn_ends - set(_listed(ends)):
         return None
-    kept = _listed(model.config.eos_token_id if ends is None else ends)
+    kept = _listed(model.config.get_text_config().eos_token_id if ends is None else ends)
     generation.eos_token_id = kept + sorted(turn_ends - set(kept))
     generation._from_model_config = False  # or transformers 4 makes it anew from that config
     new = tokenizer.convert_ids_to_tokens(sorted(turn_ends - set(_listed(ends))))
@@ -122,8 +134,8 @@ def _listed(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def read_config(name: str) -> Any:
-    return _read_config(_open(name))
+def read_config(name: str, trust_remote_code: bool = False) -> Any:
+    return _read_config(_open(name), trust_remote_code)
 
 
 def _open(name: str, revision: str | None = None, member: Member | None = None) -> Repository:
@@ -138,21 +150,18 @@ def _open(name: str, revision: str | None = None, member: Member | None = None) 
     raise ValueError(f"{name} is not a transformers model folder: it has no {CONFIG}")
 
 
-def _read_config(repository: Repository) -> Any:
+def _read_config(repository: Repository, trust_remote_code: bool) -> Any:
     name = repository.name
     with loading("config", name):
-        fields, _ = PreTrainedConfig.get_config_dict(repository.folder)
-    check_family(fields.get("model_type"))
-    if not fields.get("is_causal", True):
+        config = pretrained.read_config(repository, trust_remote_code)
+    if not getattr(config, "is_causal", True):
         raise ValueError(f"{name} has is_causal off, so it would see the tokens it must predict")
-    if fields.get("quantization_config"):
+    if getattr(config, "quantization_config", None):
         raise ValueError(f"no known sharding for the quantized parameters of {name}")
-    with loading("config", name):
-        config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     return default_kernels(config)
 
 
-def _read_tokenizer(repository: Repository) -> Any:
+def _read_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
     """Read the tokenizer, if there is a vocabulary. Without, transformers would make one up."""
     with loading("tokenizer", repository.name):
         if not (vocabulary := repository.first(*VOCABULARIES)):
@@ -160,7 +169,9 @@ def _read_tokenizer(repository: Repository) -> Any:
         for file in filter(is_tokenizers, side_files(repository)):
             repository.get(file)
         try:
-            return AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(
+                repository.folder, trust_remote_code=trust_remote_code
+            )
         except Exception as error:
             if vocabulary not in PIECES:
                 raise
@@ -180,6 +191,8 @@ def loading(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, ValueError) and str(error).startswith(("the model ", "cannot load")):
+        if isinstance(error, ValueError) and str(error).startswith(
+            ("the model ", "the adapter ", "cannot load")
+        ):
             raise
         raise ValueError(f"cannot load the {what} of {name}: {error}") from error

@@ -27,6 +27,8 @@ from ntp_ext.elastic.transaction import Unreadable
 from ntp_ext.errors import RolledBack
 from ntp_ext.launch.start import start_job
 from ntp_ext.metrics import StepResult
+from ntp_ext.models.families import whole_modules
+from ntp_ext.models.lora import base_of
 from ntp_ext.plan import Layout
 from ntp_ext.train import Trainer
 
@@ -51,11 +53,13 @@ def run_rank(settings: Settings, layout: Layout | None, inputs: Inputs, member: 
         with job.control.all_or_none("train"):  # last: a refused run leaves nothing in the way
             if trainer.membership and job.worker == trainer.membership.writer:
                 _open(settings, record, inputs, trainer, display)
-                if stops:
-                    display.say(stops)
+                for note in filter(None, [stops, *whole_modules(model)]):
+                    display.say(note)
 
         def export() -> None:
-            model.save_pretrained(folder.model, dtype=settings.export_dtype)
+            base_of(model).save_pretrained(folder.model, dtype=settings.export_dtype)
+            if settings.has_adapter:
+                model.save_pretrained(folder.adapter)
             with job.control.all_or_none("train"):
                 if display.leads:
                     inputs.source.write_files(folder.model)

@@ -109,7 +109,7 @@ class SampleReader:
         records = arrow_records(source, tables, self.columns)
         chunks = ((each, each.rows[-1][0] / len(rows)) for each in records)
         stamps = [_stamp(Path(each["filename"])) for each in rows.cache_files]
-        return self._cached(source, stamps, rows.data.nbytes, chunks)
+        return self._cached(source, [dataset, stamps], rows.data.nbytes, chunks)
 
     def _cached(self, source: str, stamp: object, size: int, chunks: Chunks) -> CachedSamples:
         encoder = Encoder(self.tokenizer, self.vocabulary, self.length, self.rules, self.columns)
@@ -122,7 +122,10 @@ class SampleReader:
             ):
                 self._write(source, encoded, writer)
 
-        return cached([source, stamp, encoder.identity()], write)
+        # Not by `source`, which a resume spells as an absolute path.
+        samples = cached([stamp, encoder.identity()], write)
+        samples.notes = tuple(f"{source}: {note}" for note in samples.notes)
+        return samples
 
     def _write(self, source: str, chunks: Iterable[Encoded], writer: CacheWriter) -> None:
         tally, has_rows, has_text = Tally(), False, False
@@ -160,7 +163,7 @@ class SampleReader:
         ]
         writer.summary |= {
             "cut": tally.cut,
-            "notes": [f"{source}: {note}" for note in notes],
+            "notes": notes,
             "turn_ends": sorted(tally.turn_ends),
         }
 
@@ -182,7 +185,7 @@ def _stamp(path: Path) -> list[object]:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     times = status.st_mtime_ns, status.st_ctime_ns
-    return [str(path.resolve()), status.st_size, *times, sha256(ends).hexdigest()]
+    return [str(path.resolve()), path.suffixes, status.st_size, *times, sha256(ends).hexdigest()]
 
 
 def _with_progress(source: str, chunks: Chunks) -> Generator[Chunk, None, None]:

@@ -20,7 +20,7 @@ KINDS = {
     "right, with labels on padding": True,
     "left": True,
     "holes": True,
-    "packed": True,
+    "packed": False,
     "packed, under a mask": False,  # transformers then attends across sequences
     "positions": False,
 }
@@ -72,6 +72,7 @@ def test_every_kind_of_batch_gives_the_plain_models_results(family, device):
         assert_close(output.logits.cpu()[real], expected.logits[real], rtol=0, atol=5e-5, msg=kind)
         assert_close(output.loss.cpu(), expected.loss, msg=kind)
         if spy.called:  # Gemma 2 has no fused kernel
+            needs_mask |= kind == "packed" and "recipe" in modes  # transformers' own
             assert has_mask(spy) == (needs_mask or "sliding_window" in shape), kind
     assert model.config._attn_implementation == "sdpa"
 

@@ -268,7 +268,7 @@ def test_data_is_tokenized_again_only_if_something_has_changed(read, entries, mo
     first = read({"a.csv": table()}).checksum()
     with monkeypatch.context() as patch:
         patch.setattr(reader, "parallel_map", None)
-        assert read({}, "a.csv").checksum() == first
+        assert read({}, "a.csv").checksum() == read({}, "cache/../a.csv").checksum() == first
     (entries()[0] / "tokens").write_bytes(b"cut short")
     assert (read({}, "a.csv").checksum(), len(entries())) == (first, 1)
     assert read({}, "a.csv", PLAIN.replace("]", ">")).checksum() != first

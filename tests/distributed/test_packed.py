@@ -3,6 +3,7 @@
 import json
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from command import NTP_EXT, events, run
@@ -242,3 +243,15 @@ def test_the_command_takes_steps_by_tokens_through_a_kill_and_a_resume(tmp_path,
     exported = AutoModelForCausalLM.from_pretrained(out / "model").state_dict()
     assert_same_update(exported, model.state_dict(), tiny_model().state_dict())
     assert f"held-out loss {model(**batch).loss:.3f}"[:-1] in output
+
+
+@pytest.mark.slow
+def test_a_bad_token_that_one_replica_reads_stops_all_and_saves_the_run(tmp_path):
+    tokens = np.ones(10**6, np.uint16)
+    tokens[5000] = 99  # between the blocks that are checked at the start
+    np.save(tmp_path / "a.npy", tokens)
+    tiny_model().save_pretrained(tmp_path / "start")
+    flags = "--model start --data a.npy --seq-len 64 --global-batch 40 --no-shuffle --tp 1,1"
+    status, output = run(*NTP_EXT, "train", "--out", "out", *flags.split(), cwd=tmp_path)
+    assert status == 2 and "index [5000] of uint16: token 99" in output, output
+    assert "the run is saved in" in output and "step-00000001" in output

@@ -99,7 +99,7 @@ def main(
     layouts: Count = 6,
 ) -> bool:
     rows = []
-    with fork_server(["torch"]):
+    with fork_server(["steps"]):
         for name in models or MODELS:
             with NamedTemporaryFile() as file:
                 rows += Ranks("auto")([1] * replicas, measure, file.name, name, most_rounds)[0]

@@ -242,7 +242,7 @@ def main(
 ) -> bool:
     layout = Layout.of(tp)
     layers = 2 * max(layout.stages) * interleave  # so that there is a choice of cuts
-    with TemporaryDirectory() as name, fork_server(["__main__", LlamaForCausalLM.__module__]):
+    with TemporaryDirectory() as name, fork_server(["soak"]):
         folder = Path(name)
         task, pool = (
             partial(work, folder, layout, interleave, layers, copies),

@@ -1,4 +1,4 @@
-"""A recipe for a transformers family that `parallelize` does not know: GPT-NeoX, as in Pythia.
+"""A recipe of your own for a transformers family, here GPT-NeoX, in place of the generic one.
 
 torchrun --nproc-per-node 5 examples/own_family.py 3,2
 """

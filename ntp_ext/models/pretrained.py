@@ -88,7 +88,8 @@ def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
         raise ValueError(f"the model family {config.model_type!r} has no causal language model")
     options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
-        return auto.from_config(default_kernels(config), **options)
+        # Some tensors are made in ways that ignore the default device.
+        return auto.from_config(default_kernels(config), **options).to("meta")
 
 
 def blank_model(config: Any, folder: Path, trust_remote_code: bool = False) -> Any:

@@ -76,7 +76,7 @@ def test_ranks_refuse_damaged_weights_once(flags, tmp_path):
 
 
 def other_family(folder):
-    (folder / "start/config.json").write_text('{"model_type": "mamba"}')
+    (folder / "start/config.json").write_text('{"model_type": "resnet"}')
 
 
 def not_causal(folder):
@@ -91,7 +91,7 @@ def stray_token(folder):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (other_family, "no known sharding for the model family 'mamba'"),
+        (other_family, "the model family 'resnet' has no causal language model"),
         (not_causal, "has is_causal off"),
         (stray_token, "data.jsonl, line 22: token 23 is outside the vocabulary of 23"),
         (lambda folder: (folder / "data.jsonl").unlink(), "data.jsonl: No such file"),

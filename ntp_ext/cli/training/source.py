@@ -79,7 +79,8 @@ def _read(settings: Settings, stages: int, member: Member | None) -> Source:
     trusts = settings.trust_remote_code
     config, tokenizer = _read_config(repository, trusts), _read_tokenizer(repository, trusts)
     # These two come before a long download.
-    check_stages(config.get_text_config().num_hidden_layers, stages, settings.interleave)
+    if layers := getattr(config.get_text_config(), "num_hidden_layers", None):
+        check_stages(layers, stages, settings.interleave)
     if config.model_type not in RECIPES and not member:  # each worker does so as it loads
         with loading("config", name):
             model = meta_model(config, trusts)

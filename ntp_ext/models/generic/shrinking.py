@@ -13,13 +13,14 @@ Cut = Literal["widths", "heads", "layers"]
 
 HEADS = 4  # which three ranks share unevenly
 HEAD_DIM = 32
+POSITIONS = 32  # at least, for the check's rows
 VOCABULARY, ORDINARY_TOKENS = 131, range(3, 99)  # special ones go above those
 LIMITS = {  # the most that a field is left at
     r"(intermediate_size|ffn_hidden_size|ffn_dim|^n_inner|^d_ff|^dff|^d_inner)(_mlp)?$": 40,
     r"(^|_)(num|n)_(local_|routed_)?experts$": 8,
     r"experts_per_tok(en)?$|^(moe_|router_)?top_?k(_experts)?$|^moe_k$|^(n|num_expert)_group$": 2,
     r"^topk_group$": 1,
-    r"^(sliding_window|sliding_window_size|attention_chunk_size|window_size|index_topk)$": 5,
+    r"^(sliding_window|sliding_window_size|attention_chunk_size|window_size)$": 5,
     r"^(mamba_)?chunk_size$|^(ssm_)?state_size$|d_state$": 8,
     r"lora_rank$": 32,
 }
@@ -78,6 +79,8 @@ class _Scale:
         return self._number(name, value) if type(value) is int else value
 
     def _number(self, name: str, value: int) -> int:
+        if re.search(r"max_position_embeddings|^n_positions$", name):
+            return max(value, POSITIONS)
         if "vocab_size" in name:
             return value and VOCABULARY
         if re.search(r"token_(id|index)s?$", name):

@@ -24,7 +24,7 @@ from ntp_ext.launch.local import fork_server
 MODEL = {"q": 4, "kv": 2, "dim": 64, "hidden": 256, "ffn": 704, "vocab": 512, "layers": 4}
 SHORTEST, SLOWDOWN = 16, 1.3
 PINNED = 1.2, 1.3, 1.4  # the fast replica's speed over the slow one's
-TIMED = 9  # steps, at the end of a run
+TIMED = 5  # steps, at the end of a run
 
 
 def mixed_batches(steps: int, rows: int, longest: int, vocab: int) -> list[Any]:
@@ -44,7 +44,6 @@ def unmasked(batch: Any) -> Any:
 
 def both_ways(job: ntp_ext.Job, longest: int, rounds: int) -> list[Row]:
     (batch,), seen = mixed_batches(1, 32, longest, MODEL["vocab"]), []
-    torch.set_flush_denormal(True)  # random weights give many, which a CPU is slow at
     model = ntp_ext.parallelize(tiny_model(**MODEL), job)
     model.lm_head.register_forward_hook(
         lambda _, given, __: seen.append(given[0].shape[:2].numel())
@@ -89,7 +88,7 @@ def step_seconds(data: list[Any], token_us: int, speed: float | None) -> list[fl
 
 
 def main(
-    *, longest: Count = 1024, rounds: Count = 3, steps: Count = 24, token_us: Count = 400
+    *, longest: Count = 1024, rounds: Count = 5, steps: Count = 24, token_us: Count = 200
 ) -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     data = mixed_batches(steps, 64, min(longest, 256), 23)

@@ -122,7 +122,8 @@ def test_what_cannot_come_back_is_refused():
         with pytest.raises(Refusal, match="batch 3 is not the one"):
             Feed(Passes(other, 0, 0, epochs)).seek(steps[2][1])
     for shorter in batches[:2], iter(batches[:2]):  # as when a script is asked for fewer steps
-        assert not (feed := Feed(Passes(shorter, 0, 0, None))).seek(steps[2][1]) and feed.end == 2
+        feed = Feed(Passes(shorter, 0, 0, None))
+        assert not feed.seek(steps[2][1]) and feed.end == 2
     with pytest.raises(ValueError, match="an iterator can be read only once"):
         Passes(iter(batches), 0, 0, 2)
 

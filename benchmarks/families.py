@@ -68,7 +68,7 @@ def outcome(kind: str, folder: Path) -> tuple[str, str]:
         (model := small_model(kind)).save_pretrained(folder / "start")
         plain = type(model).from_pretrained(folder / "start", attn_implementation="eager")
     except Exception as error:
-        return "not tried", f"no small model comes of its default config: {last_line(error)}"
+        return "not tried", last_line(error)
     try:
         verdict = Verdict() if known_recipe(model) else self_check(model)
         outcomes = Ranks()("3,2", train, folder, verdict)
@@ -112,7 +112,7 @@ def write_table(path: Path, outcomes: dict[str, tuple[str, str]]) -> None:
         "partly whole": "what every rank runs whole",
         "wrong": "what differs",
         "refused": "why",
-        "not tried": "why",
+        "not tried": "why its default config gives no small model",
     }
     for status, column in titles.items():
         reasons = dict.fromkeys(why for own, why in outcomes.values() if own == status)

@@ -49,11 +49,13 @@ class PassState:
             position. A compiler can leave a tensor's size open, but not a number's.
         seeded: During a micro-batch with dropout, the step's seed and the place in the global
             batch where the micro-batch begins.
+        rows: If that micro-batch is packed, the place and the length of each of its rows.
         visit: During a forward pass of a replica with stages, which layers are to run.
     """
 
     sequence: torch.Tensor | None = None
     seeded: tuple[int, int] | None = None
+    rows: tuple[tuple[int, int], ...] = ()
     visit: Any = None
 
 

@@ -31,12 +31,6 @@ class Places(NamedTuple):
     rows: tuple[tuple[int, int], ...] = ()
 
 
-class _Seeded(tuple[int, int]):
-    """Holds a pass's seed and its first sample's place, with the `rows` of `Places`."""
-
-    rows: tuple[tuple[int, int], ...] = ()
-
-
 class Dropout(nn.Dropout):
     """Applies dropout with masks that agree wherever the ranks' activations do.
 
@@ -98,8 +92,7 @@ def _draw(
             )
         shape[SEQUENCE], start = sum(parts), sum(parts[: job.shard])
     mask = like.new_empty(shape, dtype=dtype)
-    seeded = job.current_pass.seeded
-    rows = getattr(seeded, "rows", ())
+    seeded, rows = job.current_pass.seeded, job.current_pass.rows
     lengths = [length for _, length in rows]
     if rows and shape[: SEQUENCE + 1] == [1, sum(lengths)] and like.dim() > 2:
         samples, places = list(mask[0].split(lengths)), [place for place, _ in rows]
@@ -129,15 +122,14 @@ def seeded_pass(
     job: Job, seed: int, first_sample: int, rows: tuple[tuple[int, int], ...] = ()
 ) -> Iterator[None]:
     """Seed a forward and backward pass over the samples at these `Places` of the global batch."""
-    job.current_pass.seeded = seeded = _Seeded((seed, first_sample))
-    seeded.rows = rows
+    job.current_pass.seeded, job.current_pass.rows = (seed, first_sample), rows
     try:
         with torch.random.fork_rng([job.device] * (job.device.type == "cuda")):
             torch.default_generator.manual_seed(_hash(job.current_pass.seeded))
             _seed_gpu(job.device, _hash(job.current_pass.seeded))
             yield
     finally:
-        job.current_pass.seeded = None
+        job.current_pass.seeded, job.current_pass.rows = None, ()
 
 
 def skip_masks(block: nn.Module, job: Job) -> None:

@@ -106,6 +106,7 @@ def test_the_command_trains_an_adapter_through_a_kill_and_goes_on_from_it(flags,
     plain = peft.PeftModel.from_pretrained(
         tiny_model(**SHAPE), first / "adapter", is_trainable=True
     )
+    assert plain.peft_config["default"].base_model_name_or_path == str(tmp_path / "start")
     assert all(each.any() for name, each in plain.named_parameters() if "lora_B" in name)
     figures = train_whole(plain, ragged_batches())
     assert [step["loss"] for step in events(second, "step")] == pytest.approx(figures[::2], 1e-4)

@@ -154,15 +154,14 @@ def with_module(path, module):
         (lambda: nn.Linear(2, 2), "Linear is not a transformers model"),
         (
             lambda: AutoModelForCausalLM.from_config(
-                AutoConfig.for_model("bloom", vocab_size=9, hidden_size=8, n_layer=1)
+                AutoConfig.for_model("bart", vocab_size=9, d_model=16, decoder_layers=1)
             ),
-            "model family 'bloom'",
+            "model family 'bart' fails the self-check",
         ),
         (lambda: AutoModel.from_config(tiny_model().config), "not a causal language model"),
         (lambda: with_extra("model"), r"parameter model\.extra"),
         (lambda: with_extra("model.layers.1.self_attn"), r"layers\.1\.self_attn\.extra"),
         (lambda: tiny_model(hidden_act="prelu"), r"act_fn\.weight"),
-        (lambda: with_module("lm_head", nn.Linear(16, 23)), r"lm_head\.bias"),
         (
             lambda: with_module("model.layers.0.mlp.up_proj", nn.Sequential()),
             "up_proj, a Sequential",

@@ -144,7 +144,7 @@ def test_bad_flags_are_refused(flags, cause):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ('{"model_type": "t5"}', "no known sharding"),
+        ('{"model_type": "t5"}', "has no causal language model"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000}', "1 to 1,024"),
         ('{"model_type": "llama", "num_key_value_heads": 5}', "multiple of KV heads"),
         ('{"model_type": "lla', "cannot load the config"),

@@ -109,7 +109,11 @@ def load_model(settings: Settings, source: Source, job: Job) -> Any:
             targets = settings.lora_targets and settings.lora_targets.replace(" ", "").split(",")
             alpha = settings.lora_alpha or 2 * rank
             options["adapter"] = new_lora(rank, alpha, settings.lora_dropout, targets or None)
-        return from_pretrained(source.folder, job, config=source.config, **options)
+        model = from_pretrained(source.folder, job, config=source.config, **options)
+    for adapter in getattr(model, "peft_config", {}).values():  # and not this host's cache
+        name = settings.recorded()["model"]
+        adapter.base_model_name_or_path, adapter.revision = name, source.commit
+    return model
 
 
 def stop_at(turn_ends: Iterable[int], model: Any, tokenizer: Any) -> str | None:

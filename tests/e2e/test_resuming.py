@@ -21,8 +21,10 @@ from ntp_ext.cli.training import demo
 from ntp_ext.cli.training.folder import RunFolder
 from ntp_ext.cli.training.record import Record
 from ntp_ext.comm import JobFailure
+from ntp_ext.state.codec import decode, encode
 
 OWN = {"global_batch": 7, "shuffle": False, "optimizer": "sgd", "lr": 0.1}
+FIRST_FLAGS = {*OWN, "model", "data", "steps", "seed", "seq_len", "weight_decay"}  # in every record
 
 
 def rehearse(**options):
@@ -33,8 +35,11 @@ def rehearse(**options):
 
 
 def strip_note(checkpoint):
+    """Make it as the first release did, which knew the last batch by its padded tensors."""
     content = Checkpoint(checkpoint).content
     del content["note"]
+    last = decode(content["ledger"]["last"]) | {"batch": 2699848520}
+    content["ledger"]["last"] = encode(last, "last")
     (checkpoint / "manifest.json").write_text(sealed(content))
 
 
@@ -102,7 +107,7 @@ def test_a_run_from_before_the_token_rules_keeps_its_tokens(begun, out, tmp_path
         str(data),
         [3100540993, 3100540993, 1647594678],
     )
-    del record["flags"]["token_rules"], record["flags"]["decay_norms_and_biases"]
+    record["flags"] = {name: record["flags"][name] for name in FIRST_FLAGS}
     (out / "run.json").write_text(json.dumps(record))
     strip_note(out / "checkpoints/step-00000002")
     status, output = rehearse(resume=True, out=out)

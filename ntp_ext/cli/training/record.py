@@ -16,6 +16,7 @@ from ntp_ext.control import Address, JobStore
 FIXED = [name for name, each in SETTINGS.items() if each.fixed]
 # By a record that lacks them.
 IMPLIED = {"token_rules": 1, "decay_norms_and_biases": True, "global_tokens": None}
+IMPLIED |= dict.fromkeys(("lora", "lora_alpha", "lora_targets"))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ntp_ext.comm import Job
 from ntp_ext.comm.transfers import rows_of, upload
 from ntp_ext.data.batch import Batch, Window, map_tensors, size_of
 from ntp_ext.data.ragged import packed
-from ntp_ext.layers import ParallelAttention
+from ntp_ext.layers.attention import AttentionCore
 from ntp_ext.layers.dropout import Places
 from ntp_ext.plan import split_batch
 from ntp_ext.plan.batch import PASSES_PER_STAGE, micro_batch_size
@@ -54,7 +54,7 @@ class Sharer:
         self, model: nn.Module, job: Job, weights: float, speeds: Sequence[float] | None
     ) -> None:
         self._job, self._speeds = job, speeds
-        heads = (each.heads for each in model.modules() if isinstance(each, ParallelAttention))
+        heads = (each.heads for each in model.modules() if isinstance(each, AttentionCore))
         # A causal query meets half its row, once for the scores and once for the values.
         self._attention = sum(each.query_axis.size for each in heads) / (weights or 1)
         self._plan = lru_cache(4)(self._by_cost)  # a step is first planned as it is read ahead

@@ -86,7 +86,7 @@ def parallelize(
     with without_adapters(model) as adapters:
         known = None if recipe else known_recipe(plain)
         check_model(plain, weights is not None or seed is not None, not (recipe or known))
-        packs = plain.config.model_type in RECIPES
+        packs = plain.config.model_type in RECIPES or None
         if not (family := recipe or known):
             verdict = self_check(plain, sequence_parallel=sequence_parallel, stages=is_cut)
             family, packs = partial(generic_recipe, allows=verdict.allows), verdict.packs
@@ -169,7 +169,7 @@ def _take_over(
     model: Any,
     job: Job,
     parts: Recipe,
-    packs: bool,
+    packs: bool | None,
     is_cut: bool,
     whole_logits: bool,
     **modes: bool,
@@ -185,7 +185,7 @@ def _take_over(
     is_split = modes.get("sequence_parallel", False) or is_cut
     model.base_model.register_forward_pre_hook(partial(_check_call, is_split), with_kwargs=True)
     take_over_rotary(model, blocks)
-    take_over_masks(model, blocks, is_known=packs)
+    take_over_masks(model, blocks, packs)
     if hasattr(model.config, "output_router_logits"):
         take_over_balancing(model)
     if is_cut:

@@ -25,15 +25,15 @@ STOCK, CAUSAL, PADDED, PACKED = "sdpa", "ntp_ext_causal", "ntp_ext_padded", "ntp
 ROWS = "_ntp_ext_rows"  # of a config, during a call: where rows start, and whether flex runs
 
 
-def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> None:
+def take_over_masks(model: Any, blocks: Sequence[nn.Module], packs: bool | None) -> None:
     """Choose the mask at each call of a model whose attention is all causal and all ours.
 
     Args:
-        is_known: Whether its family is known to keep packed sequences apart in the usual way.
+        packs: Whether it keeps packed rows apart in the usual way, or None if that is not known.
     """
     from transformers import AttentionMaskInterface
 
-    model._keeps_rows_apart = is_known
+    model._keeps_rows_apart = packs
     attentions = [[m for m in b.modules() if isinstance(m, AttentionCore)] for b in blocks]
     is_ours = all(attentions) and model.config.get_text_config() is model.config
     model.config._attn_implementation = STOCK if is_ours or model._supports_sdpa else "eager"
@@ -42,15 +42,16 @@ def take_over_masks(model: Any, blocks: Sequence[nn.Module], is_known: bool) -> 
         return
     for name, function in (CAUSAL, _causal), (PADDED, _padded), (PACKED, _packed):
         AttentionMaskInterface.register(name, function)
-    chooser = _Chooser(model, [each for some in attentions for each in some], is_known)
+    chooser = _Chooser(model, [each for some in attentions for each in some], bool(packs))
     model.register_forward_pre_hook(chooser.note_targets, with_kwargs=True)
     model.base_model.register_forward_pre_hook(chooser.choose, with_kwargs=True)
     model.base_model.register_forward_hook(chooser.reset, always_call=True)
 
 
-def keeps_rows_apart(model: nn.Module) -> bool:
-    """Tell whether a model is known to treat rows that `position_ids` mark as separate samples."""
-    return any(getattr(each, "_keeps_rows_apart", False) for each in model.modules())
+def keeps_rows_apart(model: nn.Module) -> bool | None:
+    """Tell whether a model treats rows that `position_ids` mark as separate samples, if known."""
+    known = {vars(each).get("_keeps_rows_apart") for each in model.modules()} - {None}
+    return all(known) if known else None
 
 
 class _Chooser:

@@ -214,8 +214,12 @@ class Trainer:
         attempt.forward_backward(loss_of, self._micro_batch)
 
     def _check_packing(self, window: Window | None) -> None:
-        is_apart = self._loss is not causal_lm_loss or keeps_rows_apart(self.model)
-        if window and window.is_packed and not is_apart:
+        is_apart = keeps_rows_apart(self.model) if window and window.is_packed else True
+        if is_apart is False:
+            raise Refusal(
+                f"the self-check found that a {type(self.model).__name__} cannot be packed"
+            )
+        if is_apart is None and self._loss is causal_lm_loss:
             raise Refusal(
                 f"a {type(self.model).__name__} is not known to keep packed rows apart. If its "
                 "causal attention does so by position_ids, say that with a loss_fn of your own"

@@ -298,14 +298,12 @@ def test_files_with_a_matrix_for_each_expert_load_and_so_does_the_export(ranks, 
     assert_close(load_file(tmp_path / "c/model.safetensors"), published, rtol=0, atol=0)
 
 
-def test_a_missing_expert_and_an_unknown_family_are_refused_by_name(tmp_path):
+def test_a_missing_expert_is_refused_by_name(tmp_path):
     job, file = ntp_ext.init(device="cpu"), tmp_path / "model.safetensors"
     tiny_model(**MIXTRAL).save_pretrained(tmp_path)
     save_file({k: v for k, v in load_file(file).items() if ".experts.5.w3" not in k}, file)
     with pytest.raises(ValueError, match=r"lacks a part of expert 5 in .*gate_up_proj"):
         ntp_ext.from_pretrained(tmp_path, job)
-    with pytest.raises(ValueError, match="family 'olmoe'"):
-        ntp_ext.parallelize(tiny_model("olmoe", num_experts=2, num_experts_per_tok=1), job)
 
 
 def test_bf16_stays_near_one_process(ranks_on_each_backend):

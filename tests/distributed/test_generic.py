@@ -166,6 +166,18 @@ def test_a_models_own_dropout_on_shards_leaves_its_module_whole():
     assert "Starcoder2MLP" in self_check(tiny_model("starcoder2", residual_dropout=0.1)).whole
 
 
+def test_rows_are_packed_only_if_the_check_found_that_they_stay_apart():
+    job, batch = ntp_ext.init(device="cpu"), DATA[0] | {"attention_mask": torch.ones(7, 9).long()}
+    model = ntp_ext.parallelize(tiny_model(**DEEPSEEK), job)
+    result = ntp_ext.Trainer(model, make_optimizer("sgd", model), job).step(ntp_ext.pack(batch))
+    expected = train_whole(tiny_model(**DEEPSEEK), [batch])
+    assert [result.loss, result.grad_norm] == pytest.approx(expected, rel=1e-4)
+    model = ntp_ext.parallelize(tiny_model(**DELTA), job)  # whose state runs on through the rows
+    own = {"loss_fn": lambda model, rows: model(**rows).loss, "count_fn": len}
+    with pytest.raises(ValueError, match="cannot be packed"):
+        ntp_ext.Trainer(model, make_optimizer("sgd", model), job, **own).step(ntp_ext.pack(batch))
+
+
 def count_calls(block, *_):
     block.calls += 1
 

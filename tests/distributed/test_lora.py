@@ -52,7 +52,7 @@ def train(job, folder, shape, faults, modes, **lora):
     ids=["llama", "gpt2", "fused", "generic"],
 )
 def test_it_equals_peft_through_a_death(ranks_on_each_device, tmp_path, shape, tp, modes):
-    verdict = self_check(tiny_model(**shape)) if "granite" in shape.values() else None
+    verdict = self_check(tiny_model(**shape)) if {"granite", "phi3"} & {*shape.values()} else None
     work = partial(checked_once, verdict, train)
     faults = [Fault(0, 3, "commit")]
     figures = ranks_on_each_device(tp, work, tmp_path, shape, faults, modes)[0]

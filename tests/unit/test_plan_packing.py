@@ -80,7 +80,8 @@ def test_rows_that_fill_the_context_gain_nothing():
 
 def test_packed_rows_are_simulated_over_time_and_without_stages():
     def goodput(lengths):
-        simulation = Simulation(Cluster(256, 8, 8, 1, 8, 4096, lengths), paper_model(), Costs())
+        cluster = Cluster(256, 8, 8, 1, 8, 4096, row_lengths=lengths)
+        simulation = Simulation(cluster, paper_model(), Costs())
         return simulation.over_time(Rates(days=60), runs=5).policies["ntp-fixed"].goodput
 
     assert goodput(None) < goodput((512, 4096)) < 1

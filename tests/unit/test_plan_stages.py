@@ -254,7 +254,7 @@ def test_after_any_changes_each_replica_runs_every_layer_once(rows, changes, roo
         for replica, row in placement.replicas.items():
             assert len(row) <= cluster.launched.stages[replica]
             assert chain.is_covered_by([stage.chunks for stage in row])
-        for _, workers, chunks in placement.stages if room else ():
+        for _, workers, chunks, _ in placement.stages if room else ():
             was_launched = any(len(workers) >= d and chunks == c for d, c in known)
             assert was_launched or chain.need(len(workers), chunks) <= cluster.room
         if not room:  # then nothing is wasted, unless every replica is complete

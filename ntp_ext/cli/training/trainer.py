@@ -62,10 +62,12 @@ def make_optimizer(
     options: dict[str, Any] = {"lr": settings.lr}
     if settings.weight_decay is not None:
         options["weight_decay"] = settings.weight_decay
-    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     is_muon = settings.optimizer == "muon"
     trained = [each for each in model.parameters() if each.requires_grad]
-    matrices = {p: None for p in trained if is_muon and p.dim() == 2 and p not in ends}
+    matrices = {}
+    if is_muon:
+        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        matrices = {each: None for each in trained if each.dim() == 2 and each not in ends}
     rest = [each for each in trained if each not in matrices]
     groups: list[dict[str, Any]] = [{"params": rest}]
     if not settings.decay_norms_and_biases:

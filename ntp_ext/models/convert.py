@@ -86,7 +86,7 @@ def parallelize(
     with without_adapters(model) as adapters:
         known = None if recipe else known_recipe(plain)
         check_model(plain, weights is not None or seed is not None, not (recipe or known))
-        packs = plain.config.model_type in RECIPES or None
+        packs: bool | None = plain.config.model_type in RECIPES or None
         if not (family := recipe or known):
             verdict = self_check(plain, sequence_parallel=sequence_parallel, stages=is_cut)
             family, packs = partial(generic_recipe, allows=verdict.allows), verdict.packs

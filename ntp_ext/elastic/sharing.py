@@ -90,9 +90,9 @@ class Sharer:
 
     def _padded(self, window: Window, own: Sequence[int], size: int | None) -> dict[Places, Batch]:
         job, first, pieces = self._job, own[0], {}
+        at_launch = len(split_batch(window.size, self._launch_speeds)[self._replica_id])
         for part in window.tensors(first, first + len(own)):
             rows = size_of(part)
-            at_launch = len(split_batch(window.size, self._launch_speeds)[self._replica_id])
             most = size or micro_batch_size(rows, self._usual(at_launch), self._launch_stages)
             share = map_tensors(partial(upload, device=job.device), part)
             for start in range(0, rows, most):

@@ -84,6 +84,7 @@ class Trainer:
         self.steps = self._passes = self._pass_start = 0
         self._micro_batch, self._compute_dtype = micro_batch, compute_dtype
         self._experts = ExpertTally(model, job)
+        self._keeps_rows_apart = keeps_rows_apart(model)
         with job.control.all_or_none("Trainer"):
             if micro_batch is not None and micro_batch < 1:
                 raise ValueError(f"micro_batch must be positive or None, not {micro_batch}")
@@ -214,7 +215,7 @@ class Trainer:
         attempt.forward_backward(loss_of, self._micro_batch)
 
     def _check_packing(self, window: Window | None) -> None:
-        is_apart = keeps_rows_apart(self.model) if window and window.is_packed else True
+        is_apart = self._keeps_rows_apart if window and window.is_packed else True
         if is_apart is False:
             raise Refusal(
                 f"the self-check found that a {type(self.model).__name__} cannot be packed"

@@ -1,0 +1,1 @@
+"""Clients of the public API for other trainers and launchers. Each needs the extra of its name."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ntp_ext.checkpoint import Checkpoints
     from ntp_ext.comm import Job
-    from ntp_ext.elastic import Attempt, Elastic
+    from ntp_ext.elastic import Attempt, Elastic, MicroBatches
     from ntp_ext.errors import RolledBack
-    from ntp_ext.launch import init
+    from ntp_ext.launch import init, supervise
     from ntp_ext.layers import (
         ColumnParallelLinear,
         Dropout,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         vocab_parallel_sum,
     )
     from ntp_ext.metrics import Change, Metrics, StepResult
-    from ntp_ext.models import from_pretrained, parallelize
+    from ntp_ext.models import ffn_axis, from_pretrained, parallelize
     from ntp_ext.pipeline import cut_into_stages, forward_backward
     from ntp_ext.plan import Axis, Heads, Policy
     from ntp_ext.power import PowerBoost, PowerController
@@ -50,6 +50,7 @@ __all__ = [
     "Heads",
     "Job",
     "Metrics",
+    "MicroBatches",
     "MixtureOfExperts",
     "ParallelAttention",
     "Policy",
@@ -63,6 +64,7 @@ __all__ = [
     "VocabParallelEmbedding",
     "configure_blocks",
     "cut_into_stages",
+    "ffn_axis",
     "forward_backward",
     "from_pretrained",
     "full_state_dict",
@@ -70,6 +72,7 @@ __all__ = [
     "load_full_state_dict",
     "pack",
     "parallelize",
+    "supervise",
     "vocab_parallel_argmax",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_entropy",
@@ -78,10 +81,11 @@ __all__ = [
     "vocab_parallel_logsumexp",
     "vocab_parallel_sum",
 ]
-# Those that need no torch come first.
+# Those that need no torch come first. The layers import dynamo, which takes as long again, and a
+# process that `init` turns into a supervisor has no use for them.
 _PACKAGES = (
-    *("plan", "power", "metrics", "comm", "native", "layers", "pipeline", "models", "reshard"),
-    *("checkpoint", "state", "elastic", "launch", "train", "runtime"),
+    *("plan", "power", "metrics", "comm", "native", "launch", "layers", "pipeline", "models"),
+    *("reshard", "checkpoint", "state", "elastic", "train", "runtime"),
 )
 
 

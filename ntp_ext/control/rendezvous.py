@@ -17,6 +17,7 @@ from ntp_ext.control.store import POLL_SECONDS, StoreError
 from ntp_ext.errors import Refusal
 
 EXIT_BARRIER = "torchelastic/agent/terminal_state"
+OWN_STORE = "ntp_ext/own"
 
 
 class Rendezvous:
@@ -30,7 +31,7 @@ class Rendezvous:
         found = dist.rendezvous("env://", timeout=timedelta(seconds=timeout))
         self._server, self.worker, size = next(found)
         # torchrun's store outlives a restart of its workers, and a process may start several jobs.
-        attempt = f"ntp_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        attempt = f"ntp_ext/{self._restarts()}"
         prefix = f"{attempt}/{self._server.add(f'{attempt}/jobs of rank {self.worker}', 1)}"
         self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
         # Rank 0 decides, so that hosts that disagree on the store still meet, and can say so.
@@ -47,6 +48,16 @@ class Rendezvous:
         except StoreError as error:
             raise Refusal(f"cannot use the store: {error}") from None
         self.store = self.address.connect(timeout)
+
+    def _restarts(self) -> str:
+        """Count those that the store has seen. One that rank 0 serves is new at each.
+
+        Each host's launcher has a count of its own, which starts at 0 on one that replaces another.
+        """
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            self._server.set(OWN_STORE, "")  # for this rank's worker, which is told otherwise
+        is_new = self._server.check([OWN_STORE])
+        return "0" if is_new else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
     def _open(self, etcd: str | None, workers: int) -> dict[str, Any] | str:
         """Give the job's address, or why it has none."""

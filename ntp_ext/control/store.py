@@ -6,6 +6,7 @@
 | each `Fact` | its latest value | it is replaced |
 | `log/N` | an event of the `MembershipLog` | the end |
 | `beat/W`, `signed off/W` | a worker's `Heartbeats` | the end |
+| `ntp_ext/own`, outside any job | that a rank serves the store, and not its launcher | the end |
 | `agent/W` | which of torchrun's agents started a worker | the agent drains |
 | `claim/HOST/GPU` | the joining worker that was given a GPU | it is replaced |
 | `workers on GPU` | all who have used a GPU | the end |
@@ -39,6 +40,7 @@ Fact = Literal[
     "identity",
     "last step",
     "memory",
+    "progress",
     "status",
     "steps",
 ]

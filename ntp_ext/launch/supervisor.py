@@ -24,6 +24,7 @@ from ntp_ext.control.etcd import LeaseGone
 from ntp_ext.control.heartbeats import BEATS_PER_TIMEOUT, Heartbeats
 from ntp_ext.control.membership import FAILED, REFUSED, Event, MembershipLog
 from ntp_ext.launch.power import restore_power
+from ntp_ext.launch.progress import ProgressWatch
 from ntp_ext.launch.worker import STOP_SIGNALS, WorkerSpec
 from ntp_ext.native.pulse import EPOCH
 
@@ -61,6 +62,7 @@ class Supervisor:
             job's only launcher. So it watches all others, and a signal to it stops the job, where
             elsewhere it drains.
         grace: Seconds that workers get to exit by themselves once the job has failed.
+        on_progress: Called at each beat that finds the job further on.
 
     Attributes:
         is_last: Whether it has seen the other supervisors off, and so is to `clean_up`.
@@ -72,6 +74,7 @@ class Supervisor:
         spawn: Callable[[WorkerSpec, socket.socket], Process],
         has_store: bool,
         grace: float,
+        on_progress: Callable[[], object] | None = None,
     ) -> None:
         self.log = MembershipLog(store)
         self.heartbeats = Heartbeats(store)
@@ -79,6 +82,7 @@ class Supervisor:
         self._spawn = spawn
         self._has_store = has_store
         self._grace = grace
+        self._progress = ProgressWatch(self.log, on_progress) if on_progress else None
         self._children: list[_Child] = []
         self._workers: set[int] = set()
         self._killed: list[Process] = []
@@ -190,6 +194,9 @@ class Supervisor:
     def _handle_exit(self, child: _Child, status: int, cause: str = "") -> None:
         log, worker = self.log, child.spec.worker
         cause = cause or _cause_of_exit(status)
+        # As from a parser of arguments, before the worker could tell the job itself.
+        if status == REFUSED and self._stays and not (log.outcome or self._has_begun_training()):
+            log.post(Event("failed", None, f"worker {worker} {cause}", REFUSED))
         if not log.outcome:
             log.post(Event("died", worker, f"(pid {child.process.pid}) {cause}"))
         if worker in log.exited and status:
@@ -223,6 +230,8 @@ class Supervisor:
                 log.post(Event("died", worker, cause))
         if log.outcome or not log.live:
             self._kill_unjoined()
+        if self._progress:
+            self._progress.look()
 
     def _kill_unjoined(self) -> None:
         for child in list(self._children):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import NoReturn
 from ntp_ext.comm import JobFailure, Refusal
 from ntp_ext.console import relayed_console
 from ntp_ext.control import JobStore, StoreError
+from ntp_ext.control.etcd import parse_url
 from ntp_ext.control.membership import FAILED, REFUSED
 from ntp_ext.control.rendezvous import Rendezvous
 from ntp_ext.launch.supervisor import Supervisor
@@ -23,6 +25,7 @@ from ntp_ext.launch.worker import WorkerSpec
 
 GRACE_SECONDS = 10  # a program may have logs of its own to close
 RENDEZVOUS_SECONDS = 1800.0
+PR_SET_PDEATHSIG = 1
 
 
 def has_launcher() -> bool:
@@ -39,17 +42,36 @@ def become_supervisor(etcd: str | None) -> NoReturn:
     sys.stderr.flush()
     root = str(Path(__file__).parents[2])  # the program may have put it on the path itself
     code = (
-        f"import sys; sys.path.append({root!r}); from {__name__} import supervise_rank; "
-        f"sys.exit(supervise_rank(sys.argv[1:], {etcd!r}))"
+        f"import sys; sys.path.append({root!r}); from {__name__} import supervise; "
+        f"sys.exit(supervise(sys.argv[1:], {etcd!r}))"
     )
     os.execv(sys.executable, [sys.executable, "-P", "-c", code, *sys.orig_argv[1:]])
 
 
 @relayed_console()
-def supervise_rank(arguments: Sequence[str], etcd: str | None = None) -> int:
-    """Run Python with `arguments` in place of this rank, and return the job's exit status."""
+def supervise(
+    arguments: Sequence[str],
+    store: str | None = None,
+    *,
+    on_progress: Callable[[], object] | None = None,
+) -> int:
+    """Run Python with `arguments` in place of this rank, and return the job's exit status.
+
+    It is what `ntp-ext run` does. It outlives a worker that the job can do without, and returns 2
+    for bad input, which a restart would not mend.
+
+    Args:
+        store: As for `init`.
+        on_progress: For a watchdog. From the job's first step under `Elastic` on, it is called
+            when any worker has stepped or communicated, up to ten times in a heartbeat timeout.
+            The calls go on if the program does after its job. It must not block.
+    """
+    if not has_launcher():
+        raise ValueError("start this with torchrun: torchrun ... -m ntp_ext run SCRIPT")
+    if store is not None:
+        parse_url(store)
     try:
-        meeting = Rendezvous(RENDEZVOUS_SECONDS, etcd)
+        meeting = Rendezvous(RENDEZVOUS_SECONDS, store)
     except Refusal as refusal:
         print(f"error: {refusal}", file=sys.stderr, flush=True)
         return REFUSED
@@ -61,6 +83,7 @@ def supervise_rank(arguments: Sequence[str], etcd: str | None = None) -> int:
         partial(_Program, arguments),
         has_store=spec.worker == 0 and not meeting.store.is_etcd,
         grace=GRACE_SECONDS,
+        on_progress=on_progress,
     )
     meeting.register_agent()
     status = _run(supervisor, spec, speaks=spec.local_rank == 0)
@@ -105,6 +128,8 @@ class _Program(subprocess.Popen[bytes]):
             env=os.environ | spec.environment(pulse.fileno()),
             pass_fds=[pulse.fileno()],
             start_new_session=True,
+            # Its pulse ends it with its supervisor too, but not before `init` or while frozen.
+            preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGKILL)),
         )
 
     def poll(self) -> int | None:

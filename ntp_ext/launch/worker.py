@@ -10,6 +10,7 @@ from typing import Self
 
 from ntp_ext.comm import Member
 from ntp_ext.control.address import LOOPBACK, Address
+from ntp_ext.launch.progress import report_progress
 from ntp_ext.native import start_pulse
 
 WORKER_SPEC = "NTP_EXT_WORKER"  # in a worker's environment
@@ -55,6 +56,7 @@ class WorkerSpec:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = self.address.connect(timeout)
         member = Member(store, self.worker, self.local_rank, timeout, self.group_id, tripwire)
+        report_progress(member)
         if not member.joiner:
             member.enlist()
         return member

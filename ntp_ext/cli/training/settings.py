@@ -169,6 +169,7 @@ class FailuresSettings:
         shown="on the first host",
         metavar="etcd://HOST:PORT,...",
     )
+    nvrx: bool = setting(False, "Send heartbeats to NVRx's ft_launcher.", recorded=False)
     timeout: float = setting(600.0, "Seconds to wait for another rank.", per_host=True)
     heartbeat_timeout: float = setting(
         10.0, "Seconds after which a frozen worker or a silent host counts as dead.", least=1
@@ -320,6 +321,8 @@ class Settings(
             raise ValueError("give either --global-batch or --global-tokens")
         if self.steps and self.epochs:
             raise ValueError("give either --steps or --epochs")
+        if self.nvrx and not self.resume:
+            raise ValueError("--nvrx needs --resume and --out, or a restart could not go on")
         if 0 < self.hang_timeout < 1:
             raise ValueError(f"--hang-timeout must be 0 or at least 1, not {self.hang_timeout}")
         PowerBoost(self.power_budget, self.boost_cap)

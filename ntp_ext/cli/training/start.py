@@ -17,11 +17,12 @@ from ntp_ext.cli.training.record import Record
 from ntp_ext.cli.training.settings import DEMO_TP, Settings
 from ntp_ext.comm import Member
 from ntp_ext.control.etcd import parse_url
+from ntp_ext.integrations import nvrx
 from ntp_ext.launch.hardware import count_gpus
 from ntp_ext.launch.local import Launch, fork_server, run_worker
 from ntp_ext.launch.start import device_type, enter, lacks_supervisor, usable_timeout
 from ntp_ext.launch.supervisor import stop_signals
-from ntp_ext.launch.torchrun import supervise_rank
+from ntp_ext.launch.torchrun import supervise
 from ntp_ext.launch.worker import WORKER_SPEC
 from ntp_ext.plan import Layout
 
@@ -43,8 +44,10 @@ def start_training(settings: Settings, has_out: bool) -> int:
     """Train as a launcher, a supervisor or a worker, and return the exit status."""
     if settings.store:
         parse_url(settings.store)
+    if settings.nvrx and WORKER_SPEC not in os.environ:
+        return nvrx.supervise(sys.orig_argv[1:], settings.store)
     if lacks_supervisor():
-        return supervise_rank(sys.orig_argv[1:], settings.store)
+        return supervise(sys.orig_argv[1:], settings.store)
     settings.check()
     if not os.environ.get(WORKER_SPEC):
         with RunFolder(settings.out).held():

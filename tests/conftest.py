@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
@@ -19,9 +21,24 @@ from ranks import Ranks  # noqa: E402
 from small_run import training_flags  # noqa: E402
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+STARTUP = str(Path(__file__).parent / "support/startup")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    sys.path.insert(0, STARTUP)  # which the fork server takes for its own
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.getenv("PYTHONPATH")]))
+    # Tests have more processes than cores, so a thread that spins holds up the one it waits for.
+    os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    # Inductor's vector code for CPUs has nothing of ours in it, and is slow to probe and to build.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go over all that the tests imported
 
 
 def pytest_runtest_setup(item):

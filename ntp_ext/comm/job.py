@@ -150,6 +150,15 @@ class Job:
         """Tell whether this rank computes the loss."""
         return self.stage == self.stages - 1
 
+    @property
+    def is_joining(self) -> bool:
+        """Tell whether this worker came to a running job, and has yet to train a step in it."""
+        return not self.member.is_proven
+
+    def gather(self, value: object) -> list[Any]:
+        """Give every rank's small value, through JSON. All ranks call this, in `retry`."""
+        return self.control.gather("job.gather", value)
+
     def share(self, samples: int) -> slice:
         """Give this replica's part of a global batch, by its ranks. It may be empty."""
         mine = split_batch(samples, list(map(sum, self.layout.replicas)))[self.replica]
@@ -237,7 +246,7 @@ class Job:
 
         It is for communication between steps, such as an evaluation.
         """
-        if not self.member.is_proven:
+        if self.is_joining:
             raise ValueError(
                 "a joining worker cannot save or communicate before its first step, as the job "
                 "is past that point: trainer.run and elastic.loop start where the job is"

@@ -1,4 +1,4 @@
-"""Global batches: tensors with samples first, alone or in any nesting, or else a `Ragged`."""
+"""Global batches: tensors with samples first in any nesting, `MicroBatches`, or a `Ragged`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,35 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path, tree_map
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 from ntp_ext.data.ragged import Ints, Ragged, Sample
 
 Batch = Any
+
+
+class MicroBatches(tuple[Batch, ...]):
+    """Holds a global batch as a collator has made it: replicas take whole micro-batches.
+
+    Each counts as one sample of the step, and may have any shapes, and values that are no tensors.
+    """
+
+    @cached_property
+    def tensors(self) -> list[list[Tensor]]:
+        leaves = (tree_leaves(_as_tree(each)) for each in self)
+        return [[leaf for leaf in some if isinstance(leaf, Tensor)] for some in leaves]
+
+    @cached_property
+    def places(self) -> list[int]:
+        """Give each micro-batch a place among all rows, which sets its dropout apart."""
+        rows = (max([1, *(len(t) for t in some if t.dim())]) for some in self.tensors)
+        return list(accumulate(rows, initial=0))
 
 
 def map_tensors(function: Callable[..., Any], *batches: Batch) -> Batch:
@@ -27,7 +46,7 @@ def count_terms(batch: Batch, count: Callable[[Batch], Any]) -> int:
 
 
 def size_of(batch: Batch) -> int:
-    if isinstance(batch, Ragged):
+    if isinstance(batch, Ragged | MicroBatches):
         return len(batch)
     sizes = {len(tensor) for tensor in _tensors(batch).values()}
     if len(sizes) != 1:
@@ -42,6 +61,8 @@ def digest(batch: Batch) -> int:
     """
     if isinstance(batch, Ragged):
         return batch.digest
+    if isinstance(batch, MicroBatches):
+        return digest([tensor.unsqueeze(0) for some in batch.tensors for tensor in some])
     summary: list[object] = []
     for name, tensor in sorted(_tensors(batch).items()):
         rows = tensor.detach().unsqueeze(-1).flatten(1)
@@ -160,6 +181,8 @@ class Window:
 def _slice(batch: Batch, rows: range) -> Batch:
     if isinstance(batch, Ragged):
         return batch.part(rows)
+    if isinstance(batch, MicroBatches):
+        return MicroBatches(batch[rows.start : rows.stop])
     return map_tensors(lambda tensor: tensor[rows.start : rows.stop], batch)
 
 

@@ -69,7 +69,8 @@ class Elastic:
         max_grad_norm: Clip the global gradient norm to this.
         lr_scheduler: Stepped after every update; a `ReduceLROnPlateau` with the step's loss.
         state: Other modules, and any objects with a state dict, by name. They are saved, rolled
-            back and handed to a joining worker. An object must be alike on all ranks.
+            back and handed to a joining worker. An object must be alike on all ranks, unless it
+            has `differs_by_rank = True`, as a log with times in it may.
         checkpoints: Where to save, and to resume from.
         metrics: Where to write the run's log.
         policy: What to do about a replica that has lost ranks. By default it shrinks.

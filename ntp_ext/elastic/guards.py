@@ -43,7 +43,8 @@ class Guards:
     def at_top(self) -> None:
         saved, self._saved = self._saved, None
         for name in self._state.objects.differing(saved) if saved else ():
-            self._warn(f"state[{name!r}] changed after save(), so that checkpoint is behind it")
+            if name in self._state.objects.checked:
+                self._warn(f"state[{name!r}] changed after save(), so that checkpoint is behind it")
 
     def before_step(self) -> None:
         state, job = self._state, self._job
@@ -115,6 +116,7 @@ class Guards:
                     json.dumps(encode(value, name)).encode()
                 ).hexdigest()[:12]
                 for name, value in self._state.objects.snapshot().objects.items()
+                if name in self._state.objects.checked
             }
             try:
                 self._job.control.agree("Elastic", digests)

@@ -9,11 +9,11 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from ntp_ext.comm import Job
 from ntp_ext.comm.transfers import rows_of, upload
-from ntp_ext.data.batch import Batch, Window, map_tensors, size_of
+from ntp_ext.data.batch import Batch, MicroBatches, Window, map_tensors, size_of
 from ntp_ext.data.ragged import packed
 from ntp_ext.layers.attention import AttentionCore
 from ntp_ext.layers.dropout import Places
@@ -78,7 +78,16 @@ class Sharer:
             raise ValueError(f"the size of micro-batches must be positive or None, not {size}")
         if not own:
             return {}
+        if isinstance(batch := window.batches[0], MicroBatches):
+            if size not in (None, 1) or len(window.batches) > 1:
+                raise ValueError(
+                    "MicroBatches are taken as they are, one at a time and in one step"
+                )
+            return {Places(batch.places[i]): map_tensors(self._upload, batch[i]) for i in own}
         return (self._packed if window.is_packed else self._padded)(window, own, size)
+
+    def _upload(self, value: object) -> object:
+        return upload(value, self._job.device) if isinstance(value, Tensor) else value
 
     def _by_cost(self, lengths: tuple[int, ...], speeds: tuple[float, ...], replica: int) -> Shares:
         costs, size = row_costs(np.array(lengths), self._attention), GRAINS * len(speeds)
@@ -89,12 +98,12 @@ class Sharer:
         return Shares(counts, loads, size, rows[replica].tolist(), digest)
 
     def _padded(self, window: Window, own: Sequence[int], size: int | None) -> dict[Places, Batch]:
-        job, first, pieces = self._job, own[0], {}
+        first, pieces = own[0], {}
         at_launch = len(split_batch(window.size, self._launch_speeds)[self._replica_id])
         for part in window.tensors(first, first + len(own)):
             rows = size_of(part)
             most = size or micro_batch_size(rows, self._usual(at_launch), self._launch_stages)
-            share = map_tensors(partial(upload, device=job.device), part)
+            share = map_tensors(self._upload, part)
             for start in range(0, rows, most):
                 cut = partial(rows_of, start=start, stop=start + most)
                 pieces[Places(first + start)] = map_tensors(cut, share)
@@ -109,9 +118,7 @@ class Sharer:
         for rows in pack_rows(lengths, size * window.batches[0].width if size else usual):
             chosen = places[rows].tolist()
             where = Places(chosen[0], tuple(zip(chosen, lengths[rows].tolist(), strict=True)))
-            pieces[where] = map_tensors(
-                partial(upload, device=self._job.device), packed(window.read(chosen))
-            )
+            pieces[where] = map_tensors(self._upload, packed(window.read(chosen)))
         return pieces
 
     def _usual(self, at_launch: float) -> int:

@@ -19,7 +19,7 @@ from ntp_ext.layers.logits import (
     vocab_parallel_sum,
 )
 from ntp_ext.layers.loss import vocab_parallel_cross_entropy
-from ntp_ext.layers.sharded import mark_partial
+from ntp_ext.layers.sharded import mark_partial, shards_of
 from ntp_ext.layers.state import full_state_dict, load_full_state_dict
 from ntp_ext.layers.vocabulary import VocabParallelEmbedding
 
@@ -37,6 +37,7 @@ __all__ = [
     "full_state_dict",
     "load_full_state_dict",
     "mark_partial",
+    "shards_of",
     "vocab_parallel_argmax",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_entropy",

@@ -72,7 +72,9 @@ def full_state_dict(model: nn.Module, job: Job) -> dict[str, Tensor]:
     }
 
 
-def load_full_state_dict(model: nn.Module, job: Job, state: Mapping[str, Tensor]) -> None:
+def load_full_state_dict(
+    model: nn.Module, job: Job, state: Mapping[str, Tensor], strict: bool = True
+) -> None:
     """Load this rank's shards from the state dict of the unsharded model."""
     local = dict(state)
     for name, spec in declared_specs(model):
@@ -83,4 +85,4 @@ def load_full_state_dict(model: nn.Module, job: Job, state: Mapping[str, Tensor]
                 )
             shard = shard_of(state[name], spec, job)
             local[name] = shard.T if spec.transposed else shard
-    model.load_state_dict(local)
+    model.load_state_dict(local, strict)

@@ -32,7 +32,7 @@ from ntp_ext.models.recipe import Family, Recipe
 from ntp_ext.models.rotary import depends_on_length, take_over_rotary
 from ntp_ext.models.weights import SavedWeights, initial_tensor
 from ntp_ext.pipeline.cutting import chain_of, cut_into_stages, list_uses
-from ntp_ext.plan import Axis, TensorSpec
+from ntp_ext.plan import TensorSpec
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -73,6 +73,7 @@ def parallelize(
         seed: For a model on the meta device, gives new weights, the same at every layout.
         recipe: For a family of your own: `recipe(model, job, ffn_block)` gives a `Recipe`.
         whole_logits: Give every rank all the logits, for code that expects the plain model's.
+            `model.whole_logits` changes that between calls.
         stages: In a job with stages, cut it into those, as `cut_into_stages` does. False keeps all
             layers on every stage, for a teacher or a reference model.
     """
@@ -191,10 +192,9 @@ def _take_over(
     if is_cut:
         cut_into_stages(model, blocks, job)
         model.base_model.register_forward_pre_hook(partial(_keep_recomputation, blocks))
-    hook = partial(_gather, parts.vocabulary) if whole_logits else partial(_mark, Alarm())
-    model.get_output_embeddings().register_forward_hook(partial(hook, job))
-    model.vocabulary = parts.vocabulary
-    model.loss_function = partial(_causal_lm_loss, parts.vocabulary, job, whole_logits)
+    model.vocabulary, model.whole_logits = parts.vocabulary, whole_logits
+    model.get_output_embeddings().register_forward_hook(partial(_hand_out, model, job, Alarm()))
+    model.loss_function = partial(_causal_lm_loss, model, job)
     model.save_pretrained = partial(save_pretrained, model, job)
     model.generate = partial(_refuse, NO_GENERATION)
     model.resize_token_embeddings = partial(_refuse, "resize the embeddings before parallelize")
@@ -271,19 +271,17 @@ def _keep_recomputation(blocks: list[Any], *_: object) -> None:
             block._gradient_checkpointing_func = operator.call
 
 
-def _gather(vocabulary: Axis, job: Job, _: Any, __: Any, logits: Tensor) -> Tensor:
-    widths = [stop - start for start, stop in vocabulary.bounds(job.degree)]
-    return gather_from_shards(logits, widths, job)
-
-
-def _mark(alarm: Alarm, job: Job, _: Any, __: Any, logits: Tensor) -> Tensor:
+def _hand_out(model: Any, job: Job, alarm: Alarm, _: Any, __: Any, logits: Tensor) -> Tensor:
+    """Gather the logits, or else mark them as one rank's part."""
+    if model.whole_logits:
+        widths = [stop - start for start, stop in model.vocabulary.bounds(job.degree)]
+        return gather_from_shards(logits, widths, job)
     return logits if job.is_alone else marked(logits, alarm)
 
 
 def _causal_lm_loss(
-    vocabulary: Axis,
+    model: Any,
     job: Job,
-    is_whole: bool,
     logits: Tensor,
     labels: Tensor,
     vocab_size: int | None = None,
@@ -293,7 +291,8 @@ def _causal_lm_loss(
     **_: Any,
 ) -> Tensor:
     """Compute the causal loss on sharded logits, with the arguments of transformers' own."""
-    if is_whole:  # each rank still works on its own part only
+    vocabulary = model.vocabulary
+    if model.whole_logits:  # each rank still works on its own part only
         start, stop = vocabulary.bounds(job.degree)[job.shard]
         logits = logits[..., start:stop]
     if shift_labels is None:

@@ -58,7 +58,7 @@ class _Chooser:
     """Picks the base model's mask for each call, from labels that only the whole model gets."""
 
     def __init__(self, model: Any, attentions: list[AttentionCore], knows_packing: bool) -> None:
-        self._config, self._attentions = model.config, attentions
+        self._model, self._config, self._attentions = model, model.config, attentions
         self._knows_packing = knows_packing
         self._positional = list(signature(model.forward).parameters)
         self._call: dict[str, Any] = {}
@@ -111,7 +111,8 @@ class _Chooser:
         if real.all():
             return False
         # With no call noted, as when `forward` is called by name, the labels are unknown.
-        if not self._call or (real[:, 1:] > real[:, :-1]).any():
+        # Whole logits are for code that may read any position.
+        if not self._call or self._model.whole_logits or (real[:, 1:] > real[:, :-1]).any():
             return True
         call, ignored = self._call, self._call.get("ignore_index", IGNORED)
         if call.get("shift_labels") is not None:

@@ -41,6 +41,13 @@ class LoopObjects:
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
                 raise ValueError(f"state[{name!r}] needs a state_dict and a load_state_dict")
 
+    @property
+    def checked(self) -> list[str]:
+        """Name the objects that must be alike on all ranks, and stay as they were saved."""
+        return [
+            k for k, each in self.objects.items() if not getattr(each, "differs_by_rank", False)
+        ]
+
     def __bool__(self) -> bool:
         return bool(self.objects)
 

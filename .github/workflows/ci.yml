@@ -44,7 +44,7 @@ jobs:
       fail-fast: false
       max-parallel: 1 # the benchmarks need the GPU to themselves
       matrix:
-        part: [kernels, training, failures, optimizers, models, benchmarks]
+        part: [kernels, training, failures, optimizers, models, integrations, benchmarks]
     steps:
       - uses: actions/checkout@v4
       - run: .ci/gpu build/gpu-logs ${{ matrix.part }}

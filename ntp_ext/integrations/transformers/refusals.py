@@ -14,7 +14,7 @@ TESTED = "5.17 and 5.27"
 # The Trainer's private methods that we call or replace.
 RELIED_ON = (
     *("_evaluate", "_finalize_training", "_init_training_state", "_inner_training_loop"),
-    *("_load_best_model", "_maybe_log_save_evaluate", "_move_model_to_device", "_save"),
+    *("_load_best_model", "_maybe_log_save_evaluate", "_move_model_to_device"),
     *("_save_checkpoint", "_save_optimizer_and_scheduler", "_save_rng_state"),
     "_track_num_input_tokens",
 )

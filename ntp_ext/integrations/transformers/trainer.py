@@ -208,6 +208,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.notes.update(notes)
         return output
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+
+        def write_the_rest() -> None:
+            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+        self.model.save_pretrained(folder)
+        self.on_leader(write_the_rest)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
     def floating_point_ops(self, inputs: Mapping[str, Any]) -> int:
         tokens = inputs.get(self.model.main_input_name)
         return 0 if tokens is None else 6 * tokens.numel() * self._multiplied_weights
@@ -237,17 +250,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._run and not self.args.save_only_model:
             self._run.save()
         self.retry(partial(super()._save_checkpoint, model, trial))
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-
-        def write_the_rest() -> None:
-            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                processor.save_pretrained(folder)
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
-
-        self.model.save_pretrained(folder)
-        self.on_leader(write_the_rest)
 
     def _load_best_model(self) -> None:
         model, job, path = self.model, self.job, self.state.best_model_checkpoint

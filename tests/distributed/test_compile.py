@@ -147,7 +147,7 @@ def backward_order(job):
 
 
 def test_the_sync_starts_while_compiled_blocks_are_still_to_run(ranks):
-    ((first, second, third),) = ranks("1", backward_order, **PATIENT)
+    ((first, second, third),) = ranks_without_inductor(ranks, "1", backward_order)
     assert first < second < third
 
 
@@ -156,6 +156,8 @@ def test_every_family_traces_whole(ranks, family):
     """Without inductor, which the tests above cover, and which would take minutes more."""
     data = [*batches(steps=1), *batches(steps=2, length=6)]
     options = shape_and_modes(family, LEAN | {"compile": True})
+    # Unless layers differ in kind, a second only has each rank trace the other one's shard too.
+    options["shape"]["layers"] = 2 if family in ("gpt2", "gemma2") else 1
     check_parity(partial(ranks_without_inductor, ranks), "2", data=data, **options)
 
 

@@ -100,7 +100,7 @@ def test_a_schedule_that_is_a_step_behind_is_not_saved(tmp_path):
     options = {"checkpoints": Checkpoints(tmp_path), "state": {"schedule": warm_up(optimizer)}}
     with Cluster() as etcd, pytest.raises(JobFailure, match="the loop was in mid-turn"):
         store = Address.in_etcd(etcd.url, "127.0.0.1", 0, 1).connect(20)
-        with start_job(Member(store, 0, 0, 20), None, "cpu") as job:
+        with start_job(Member(store, 0, 0, 20), None, "cpu", heartbeat_timeout=3) as job:
             elastic = Elastic(model, optimizer, job, **options)
             for _ in elastic.loop(2):
                 elastic.step(lambda _: model(torch.ones(2)).sum().backward())

@@ -241,9 +241,11 @@ class Supervisor:
     def _answer_signal(self) -> None:
         number, self._answered = self._signals[0], True
         text, status = f"got {signal.Signals(number).name}", 128 + number
+        if not (self._children or self.log.outcome):
+            self.log.refresh()  # a launcher signals when the last worker dies, and that is no stop
         if self.log.outcome:
             self._signals.append(number)  # there is nothing left to save
-        elif self._has_store:
+        elif self._has_store and self.log.live:
             self.log.post(Event("stop", None, f"the job {text}", status))
         else:
             for child in self._children:

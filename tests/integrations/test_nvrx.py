@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 from command import NTP_EXT, events, free_port, run, start, wait_until
+from nvidia_resiliency_ext.fault_tolerance import FaultToleranceConfig
 from oracle import assert_same_update
 from small_run import assert_equals_one_process
 from torch import nn
@@ -33,6 +34,7 @@ RESTART = "will restart worker group"
 def environment(monkeypatch):
     """Lets the script import `program`, and clears away a killed launcher's sockets."""
     monkeypatch.setenv("PYTHONPATH", str(Path(program.__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("TORCH_ELASTIC_WORKER_IDENTICAL", "0")  # or NVRx 0.6 takes hosts for alike
     with TemporaryDirectory() as folder:  # a socket's path must be short
         monkeypatch.setenv("TMPDIR", folder)
         yield
@@ -41,7 +43,7 @@ def environment(monkeypatch):
 def ft_launcher(*arguments, ranks=1, host=1, hosts=1, port=None, silence=SILENCE):
     """Hosts take their ranks in the order of their addresses."""
     flags = (
-        f"--nnodes {hosts} --nproc-per-node {ranks} --max-restarts 5 --monitor-interval 0.5 "
+        f"--nnodes {hosts} --nproc-per-node {ranks} --max-restarts 3 --monitor-interval 0.5 "
         f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port or free_port()} "
         f"--rdzv-conf is_host={host == 1} --local-addr 127.0.0.{host} "
         f"--ft-rank-heartbeat-timeout {silence} --ft-workload-check-interval 0.5"
@@ -111,7 +113,8 @@ def test_a_stuck_job_is_restarted_with_no_orphan_and_a_refusal_is_not(tmp_path):
     assert is_gone(stuck) and is_gone(early)
     assert "Did not get subsequent heartbeat" in output
     assert "--ft-node-health-check-interval inf" in output
-    assert (status, output.count("error: worker 0 exited with status 2")) == (1, 1), output
+    refusals = 1 if nvrx._release() < (0, 6) else 2  # which then use up the restarts
+    assert (status, output.count("error: worker 0 exited with status 2")) == (1, refusals), output
 
 
 def test_the_command_resumes_after_a_restart_and_saves_when_its_launcher_dies(flags, tmp_path):
@@ -129,6 +132,12 @@ def test_the_command_resumes_after_a_restart_and_saves_when_its_launcher_dies(fl
     status, output = run(*flags, "--resume", "--steps", steps, "--tp", 1)
     assert status == 0, output
     assert_equals_one_process(out, [1], [1], [1], steps=steps)
+
+
+def test_a_timeout_that_would_end_a_healthy_job_is_refused():
+    settings = FaultToleranceConfig(rank_out_of_section_timeout=60)
+    with pytest.raises(ValueError, match="opens no sections"):
+        nvrx._review(settings)
 
 
 @pytest.mark.parametrize("command", [("run", "--nvrx", "script.py"), ("train", "--nvrx")])

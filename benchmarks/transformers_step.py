@@ -42,7 +42,7 @@ class Clock(transformers.TrainerCallback):
 
     @property
     def step(self) -> float:
-        return float(np.median(np.diff(self.ticks)))
+        return float(np.median(np.diff(self.ticks[1:])))
 
 
 def integrated(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor, folder: str) -> Run:
@@ -128,13 +128,14 @@ def measure(job: ntp_ext.Job, kind: str, name: str, rounds: int, steps: int, fol
     attach(job)
     shape, length, _ = MODELS[name]
     plain, samples = tiny_model(**shape), 2 * MICRO_BATCH * len(job.layout.degrees)
-    tokens = torch.randint(2, shape["vocab"], (steps + 1, samples, 2, length))
+    tokens = torch.randint(2, shape["vocab"], (steps + 2, samples, 2, length))
     tokens[:, :, 1, 0] = tokens[:, :, 0, 0]  # a pair's prompt
     runs = partial(integrated, folder=folder), own
     times: list[list[float]] = [[], []]
     for turn in range(rounds):
         losses = []
         for index in np.roll([0, 1], turn):
+            job.handler = None  # or the last run's models would move with this one
             seconds, loss = runs[index](job, kind, plain, tokens)
             times[index].append(seconds)
             losses.append(loss)

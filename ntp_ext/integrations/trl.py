@@ -36,6 +36,10 @@ if not trl.__version__.startswith(TESTED):
 class _TrlTrainer(Trainer):
     """Gives TRL's losses a head for split logits, and sums their metrics over the replicas."""
 
+    limits: ClassVar[Limits] = {
+        **Trainer.limits,
+        "activation_offloading": (OFF, "use sharding={'sequence_parallel': True}"),
+    }
     fields: tuple[str, ...] = "entropy", "is_top1"
     _metrics: dict[str, dict[str, list[float]]]
     _total_train_tokens: int
@@ -45,8 +49,9 @@ class _TrlTrainer(Trainer):
         model, args = given.get("model"), given.get("args")
         if is_sharded(model) and given.get("peft_config"):
             raise ValueError("for a sharded model, give peft_config to from_pretrained as adapter")
-        if self.job.device.type == "cuda" and hasattr(args, "model_init_kwargs"):
-            # Or TRL would load whole models, over all of the host's GPUs.
+        if self.job.device.type == "cuda":  # or TRL would load models over all of the host's GPUs
+            if not hasattr(args, "model_init_kwargs"):
+                raise ValueError("on a GPU, args must be TRL's own, such as an SFTConfig")
             args.model_init_kwargs = {**(args.model_init_kwargs or {}), "device_map": None}
 
     def shard(self, model: Any, fields: tuple[str, ...] | None = None) -> None:
@@ -101,7 +106,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
 
     positional = "model", "ref_model", "args"
     limits: ClassVar[Limits] = {
-        **Trainer.limits,
+        **_TrlTrainer.limits,
         "precompute_ref_log_probs": (OFF, "the reference is sharded, and moves with the job"),
         "sync_ref_model": (OFF, "a recovery could apply its update twice"),
     }

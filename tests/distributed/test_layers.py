@@ -208,6 +208,8 @@ def test_tokens_outside_the_vocabulary_are_not_taken_as_zero():
 def test_layers_import_without_the_heavy_packages():
     script = (
         "import sys, ntp_ext.plan; assert 'torch' not in sys.modules;"
-        "from ntp_ext import *; print({'transformers', 'typer', 'rich'} & set(sys.modules))"
+        "from ntp_ext import *; import ntp_ext.integrations;"
+        "print({'transformers', 'typer', 'rich', 'trl', 'accelerate', 'megatron',"
+        "'nvidia_resiliency_ext'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

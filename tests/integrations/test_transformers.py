@@ -1,24 +1,28 @@
 """transformers' Trainer on a job, against the stock one in one process."""
 
 import json
+import random
 import shutil
 from dataclasses import replace
 
 import hf_runs
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from command import wait_until
-from faults import Fault
+from faults import Fault, kill
 from hf_runs import Case, assert_same_log, assert_same_model, check_run, stock_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ntp_ext.control.membership import Event
+from ntp_ext.errors import JobFailure
 from ntp_ext.integrations.transformers import Trainer, attach, refusals
 
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
 SAVES = {"save_strategy": "steps", "save_steps": 2}
+BEST = {"load_best_model_at_end": True, "metric_for_best_model": "vocabulary"}  # so, the first
 
 
 def accuracy(prediction):
@@ -58,8 +62,7 @@ def checkpoints(folder):
 
 def test_all_goes_on_after_the_first_worker_has_died(ranks_on_each_device, tmp_path):
     """And then the next leader, in the evaluation that comes before a save."""
-    best = {"load_best_model_at_end": True, "save_total_limit": 2}
-    best["metric_for_best_model"] = "vocabulary"  # which never improves on the first
+    best = BEST | {"save_total_limit": 2}
     reports = {"report_to": "tensorboard", "disable_tqdm": False, "eval_on_start": True}
     case = Case("plain", EVALUATES | SAVES | best | reports, {"compute_metrics": accuracy})
     faults = [Fault(0, 2, "backward"), Fault(1, 5, "evaluation", nth=2)]
@@ -126,6 +129,47 @@ def test_a_copied_checkpoint_resumes_at_another_layout(ranks, tmp_path):
     assert_same_model(tmp_path)
 
 
+def _save_after_a_death(job, case, folder):
+    trainer = case.trainer(folder, "ours", job)
+    trainer.train()
+    job.retry(lambda: None)
+    if job.worker == 1:
+        kill(job)
+    trainer.save_model(folder / "ours/final")
+
+
+@pytest.mark.slow
+def test_a_rollback_after_the_end_keeps_the_best_model(ranks, tmp_path):
+    case = Case("plain", EVALUATES | SAVES | BEST, {"compute_metrics": accuracy})
+    stock_run(case, tmp_path)
+    assert ranks("2", _save_after_a_death, case, tmp_path).workers == [0]
+    assert_same_model(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rollback_keeps_the_figures_of_an_epoch(ranks, tmp_path):
+    case = Case("plain", SAVES | {"eval_strategy": "epoch", "save_steps": 3})
+    check_run(ranks, "2", case, tmp_path, [Fault(1, 5, "backward")])
+
+
+def _twice(job, case, folder):
+    trainer = case.trainer(folder, "ours", job)
+    trainer.train()
+    return trainer.train().training_loss
+
+
+def test_a_trainer_trains_twice(ranks, tmp_path):
+    (case := Case("plain", {"max_steps": 2})).model_in(tmp_path)
+    expected = _twice(None, case, tmp_path)
+    assert ranks("1,1", _twice, case, tmp_path) == pytest.approx([expected] * 2, rel=1e-4)
+
+
+class Noisy:
+    def compute_loss(self, model, inputs, **options):
+        assert inputs.input_ids.dim() == 2  # still the collator's type
+        return super().compute_loss(model, inputs, **options) * (random.random() + np.random.rand())
+
+
 def stop(job):
     before = job.member.changed_before
     job.member.log.post(Event("stop", job.worker, status=143))
@@ -136,7 +180,7 @@ def stop(job):
 def test_random_draws_follow_neither_the_layout_nor_a_stop(ranks, tmp_path):
     arguments = {"train_sampling_strategy": "group_by_length", "neftune_noise_alpha": 5.0}
     shape = {"family": "gpt2", "resid_pdrop": 0.3}
-    case = Case("plain", arguments | {"gradient_checkpointing": True}, shape=shape)
+    case = Case("plain", arguments | {"gradient_checkpointing": True}, shape=shape, mixin=Noisy)
     case.model_in(tmp_path)
     (whole,) = ranks("1", hf_runs.train, case, tmp_path, name="stock")
     assert ranks("2,1", hf_runs.train, case, tmp_path, [Fault(1, 5, "between", stop)]).status == 143
@@ -159,6 +203,40 @@ def test_predictions_have_the_whole_vocabulary(ranks, tmp_path):
         assert_same_log([prediction.metrics, own], [expected.metrics, metrics])
 
 
+def _with_gaps(job, case, folder):
+    trainer = case.trainer(folder, "ours", job)
+    collate = trainer.data_collator
+
+    def unlabel_the_short_one(rows):
+        batch = collate(rows)
+        return batch | {"labels": batch["labels"].masked_fill(torch.tensor(len(rows) == 1), -100)}
+
+    trainer.data_collator = lambda rows: {"input_ids": collate(rows)["input_ids"]}
+    assert "eval_loss" not in trainer.evaluate()
+    trainer.data_collator = unlabel_the_short_one
+    held_out = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    return held_out, [entry["loss"] for entry in trainer.state.log_history[:3]]
+
+
+class MeanOrNan:
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(inputs["input_ids"], attention_mask=inputs["attention_mask"])
+        loss = F.cross_entropy(
+            outputs.logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten()
+        )
+        return (loss, outputs) if return_outputs else loss
+
+
+def test_a_loss_that_is_not_finite_is_left_out_of_the_means(ranks, tmp_path):
+    (case := Case("plain", {"max_steps": 3}, mixin=MeanOrNan)).model_in(tmp_path)
+    expected, stock = _with_gaps(None, case, tmp_path)
+    for held_out, losses in ranks("2,1", _with_gaps, case, tmp_path):
+        assert held_out == pytest.approx(expected, rel=1e-5)
+        # Of the last step's three, the stock loop counts the first two twice, and we their mean.
+        assert losses == pytest.approx([*stock[:2], stock[2] / 2 * 3 / 2], rel=1e-4)
+
+
 class ReadsTheHead:
     def compute_loss(self, model, inputs, **_):
         return F.linear(model.model(inputs["input_ids"])[0], model.lm_head.weight).mean()
@@ -178,6 +256,7 @@ REFUSED = {
     "average_tokens_across_devices": False,
     "save_on_each_node": True,
     "ddp_timeout": 60,
+    "batch_eval_metrics": True,
 }
 
 
@@ -196,7 +275,7 @@ def _refusals(job, folder):
     for mixin in ReadsTheHead, Penalizes:
         trainer = replace(case, mixin=mixin).trainer(folder, "ours", job)
         with pytest.raises(ValueError, match=r"the loss reads \S+\.weight"):
-            trainer.training_step(trainer.model, next(iter(trainer.get_train_dataloader())))
+            trainer.evaluate()
     with pytest.raises(ValueError, match="Adafactor is not known to be element-wise"):
         Case("plain", {"optim": "adafactor"}).trainer(folder, "ours", job).train()
     with pytest.raises(ValueError, match="has no checkpoint of an ntp_ext job"):
@@ -209,6 +288,17 @@ def _refusals(job, folder):
 def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
     stock_run(Case("plain", SAVES | {"max_steps": 1}), tmp_path)
     assert len(ranks("2", _refusals, tmp_path)) == 2
+
+
+class PenalizesInTheStep:
+    def training_step(self, model, *arguments):
+        return super().training_step(model, *arguments) + model.lm_head.weight.norm().detach()
+
+
+def test_a_step_that_reads_a_shard_ends_the_job(ranks, tmp_path):
+    (case := Case("plain", mixin=PenalizesInTheStep)).model_in(tmp_path)
+    with pytest.raises(JobFailure, match=r"the loss reads lm_head\.weight"):
+        ranks("2", hf_runs.train, case, tmp_path)
 
 
 def _with_stages(job, folder):

@@ -103,7 +103,7 @@ def _refusals(job, folder):
     data = {"train_dataset": hf_runs.rows("sft", 4, 0), "processing_class": hf_runs.tokenizer()}
     trainer = KeepsItsHead(str(folder / "start"), args, **data, job=job)
     with pytest.raises(ValueError, match=r"the loss reads lm_head\.weight"):
-        trainer.training_step(trainer.model, next(iter(trainer.get_train_dataloader())))
+        trainer.evaluate(data["train_dataset"])
     assert not torch.overrides._get_current_function_mode_stack()
 
 

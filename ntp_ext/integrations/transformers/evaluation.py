@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -16,15 +17,19 @@ def evaluate(
     """Run the stock loop, and give all workers the same metrics and the sums of their notes.
 
     Args:
-        is_shared: Whether only the loss is wanted. Then a replica computes some of the batches and
-            counts 0 for the others, so that all replicas' means add up to the whole one.
+        is_shared: Whether only the loss is wanted. Then replicas take the batches in turns.
     """
     job, predict, turns = trainer.job, trainer.prediction_step, count()
+    losses = [torch.empty(0, device=job.device)]
 
     def in_turn(*arguments: Any, **options: Any) -> Any:
-        if not is_shared or next(turns) % len(job.layout.degrees) == job.replica:
-            return predict(*arguments, **options)
-        return torch.zeros((), device=job.device), None, None
+        if is_shared and next(turns) % len(job.layout.degrees) != job.replica:
+            return None, None, None
+        with trainer.guard.watching():
+            loss, *rest = predict(*arguments, **options)
+        if loss is not None:  # once for each sample, as the stock loop weighs it
+            losses.append(trainer.gather_function(loss.repeat(trainer.args.eval_batch_size)))
+        return loss, *rest
 
     trainer.prediction_step = in_turn  # on the instance, so that no subclass can come first
     try:
@@ -32,16 +37,22 @@ def evaluate(
             output = loop()
     finally:
         del trainer.prediction_step
+    own = torch.cat(losses).double()
+    finite = own[own.isfinite()] if trainer.args.logging_nan_inf_filter else own
+    sums = {"samples": len(own), "finite": len(finite), "loss": finite.sum().item()}
     # Degrees round differently, and all must make one decision about the best model or a stop.
     numbers = {name: value for name, value in output.metrics.items() if type(value) is float}
     speaks = job.shard == 0 and (is_shared or job.replica == 0)
-    parts = [part for part in job.gather([numbers, notes] if speaks else None) if part]
-    output.metrics.update(parts[0][0])
-    if loss_name in parts[0][0]:
-        output.metrics[loss_name] = sum(part[loss_name] for part, _ in parts)
-    else:
-        output.metrics.pop(loss_name, None)  # the batches have no labels
+    parts = [part for part in job.gather([numbers, sums, notes] if speaks else None) if part]
+    all_numbers, all_sums, all_notes = zip(*parts, strict=True)
+    output.metrics.update(all_numbers[0])
+    if (total := _added(all_sums))["samples"]:
+        output.metrics[loss_name] = total["loss"] / total["finite"] if total["finite"] else math.nan
+    return output, _added(all_notes)
+
+
+def _added(parts: Iterable[Mapping[str, Any]]) -> Counter[str]:
     total: Counter[str] = Counter()
-    for _, part in parts:
+    for part in parts:
         total.update(part)
-    return output, total
+    return total

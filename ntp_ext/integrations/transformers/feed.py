@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import skip_first_batches
 
 
 def reseed(*keys: int) -> None:
     """Give all workers one random state, whatever each has drawn so far."""
-    torch.manual_seed(hash(keys) % 2**63)
+    random.seed(seed := hash(keys) % 2**32)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes milliseconds
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
 class Feed:

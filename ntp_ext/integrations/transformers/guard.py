@@ -53,7 +53,11 @@ class WeightGuard(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        result = function(*args, **kwargs)
+        self._depth += 1  # torch has paused this mode, and a backward pass may call layers again
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._depth -= 1
         for value in () if isinstance(result, NO_VALUE) else chain(args, kwargs.values()):
             for each in value if isinstance(value, list | tuple) else [value]:
                 if id(each) in self._names and _name_of(function) not in HARMLESS:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import time
+import warnings
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import BatchEncoding
 from transformers.optimization import GreedyLR
+from transformers.trainer import TRAINER_STATE_NAME
 
 import ntp_ext
 from ntp_ext.integrations.transformers.checkpoints import Folders
 from ntp_ext.integrations.transformers.feed import Feed, reseed
 from ntp_ext.integrations.transformers.progress import Progress
 
+LEFT_OUT = "losses that are not finite"
 STEPPED_BY_EVALUATION = torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR
 
 
@@ -28,6 +32,7 @@ class Run:
 
     def __init__(self, trainer: Any, resume: str | bool | None, options: Mapping[str, Any]) -> None:
         self._trainer, self._job = trainer, trainer.job
+        torch.manual_seed(trainer.args.seed)  # which the sampler takes for its own
         args, loader = trainer.args, trainer.get_train_dataloader()
         per_step = args.gradient_accumulation_steps
         self._feed = Feed(loader, per_step, args.seed)
@@ -67,7 +72,7 @@ class Run:
                 while True:
                     try:
                         self._loop()
-                        trainer.retry(lambda: None)  # so that a live leader reports the end
+                        trainer.retry(self._look_for_best)  # also, a live leader reports the end
                         break
                     except ntp_ext.RolledBack:
                         trainer.control.should_training_stop = False
@@ -124,23 +129,35 @@ class Run:
             if (result := self._step(batches)).committed:
                 self._after_step(batches, ends_epoch, result)
 
+    def _look_for_best(self) -> None:
+        """Forget a best checkpoint that has been moved, or whose model was never written."""
+        best = self._trainer.state.best_model_checkpoint
+        if not all(self._job.gather(not best or Path(best, TRAINER_STATE_NAME).exists())):
+            warnings.warn(f"the best checkpoint, {best}, has no model any more", stacklevel=1)
+            self._trainer.state.best_model_checkpoint = None
+
     def _step(self, batches: list[Any]) -> ntp_ext.StepResult:
         trainer = self._trainer
         _, items = trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
         trainer.current_gradient_accumulation_steps = len(batches)
         trainer.model.train()
         self._fire("on_step_begin")
-        return self.elastic.step(partial(self._backward, items), ntp_ext.MicroBatches(batches))
+        backward = partial(self._backward, items, batches)
+        return self.elastic.step(backward, ntp_ext.MicroBatches(batches))
 
-    def _backward(self, items: Any, attempt: ntp_ext.Attempt) -> None:
+    def _backward(self, items: Any, batches: list[Any], attempt: ntp_ext.Attempt) -> None:
         trainer, share = self._trainer, attempt.share
         assert isinstance(share, slice)
         for index, inputs in enumerate(attempt.micro_batches(), share.start):
             is_last = index == share.stop - 1
             trainer.accelerator.gradient_state._set_sync_gradients(is_last)
             reseed(trainer.args.seed, self.elastic.steps, index, 0)
-            with trainer.noting() as notes:
+            if isinstance(batches[index], BatchEncoding):
+                inputs = BatchEncoding(inputs)
+            with trainer.noting() as notes, trainer.guard.watching():
                 loss = trainer.training_step(trainer.model, inputs, items)
+            if trainer.args.logging_nan_inf_filter:
+                notes[LEFT_OUT], loss = ~loss.isfinite(), loss.nan_to_num(0, 0, 0)
             attempt.record(loss=loss, **notes)
             if not is_last:
                 self._fire("on_substep_end")
@@ -158,13 +175,15 @@ class Run:
             trainer.lr_scheduler.step()
         trainer.model.zero_grad()
 
-        loss = result.loss
-        if trainer.args.logging_nan_inf_filter and not math.isfinite(loss):
+        notes = dict(result.metrics)
+        if finite := len(batches) - notes.pop(LEFT_OUT, 0):  # these stand in for the others
+            loss = result.loss * len(batches) / finite
+        else:
             unlogged = state.global_step - trainer._globalstep_last_logged
             loss = trainer._tr_loss.item() / max(unlogged, 1)
         trainer._tr_loss += loss
         progress.losses += loss
-        progress.notes.update(result.metrics)
+        progress.notes.update(notes)
         for inputs in batches:
             trainer.current_flos += float(trainer.floating_point_ops(inputs))
             trainer._track_num_input_tokens(inputs)
@@ -172,18 +191,26 @@ class Run:
         state.global_step = result.step
         state.epoch = progress.epoch + progress.batches / self._epoch_batches
         self._fire("on_step_end")
+        self._report(result.grad_norm, rate, ends_epoch or trainer.control.should_epoch_stop)
 
-        control = trainer.control
-        if ends_epoch := ends_epoch or control.should_epoch_stop:  # before a checkpoint takes it
-            progress.epoch, progress.batches = progress.epoch + 1, 0
+    def _report(self, grad_norm: float, rate: float, ends_epoch: bool) -> None:
+        """Log, evaluate and save, for the step and then for any epoch that it ends."""
+        trainer, args, progress = self._trainer, self._trainer.args, self._progress
         report = partial(
             trainer._maybe_log_save_evaluate,
-            *(trainer._tr_loss, result.grad_norm, trainer.model, None, self._epoch),
+            *(trainer._tr_loss, grad_norm, trainer.model, None, self._epoch),
             *(self._ignored_keys, self._began, rate),
         )
+        owes_save = False
+        if ends_epoch:
+            progress.epoch, progress.batches = progress.epoch + 1, 0
+            # A run that went on from an earlier save would miss the epoch's figures.
+            if "epoch" in (args.eval_strategy, args.logging_strategy):
+                owes_save, trainer.control.should_save = trainer.control.should_save, False
         report()
         if ends_epoch or trainer.control.should_training_stop:
             self._fire("on_epoch_end")
+            trainer.control.should_save |= owes_save
             report()
 
     def _fire(self, event: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
@@ -16,7 +17,7 @@ RELIED_ON = (
     *("_evaluate", "_finalize_training", "_init_training_state", "_inner_training_loop"),
     *("_load_best_model", "_maybe_log_save_evaluate", "_move_model_to_device"),
     *("_save_checkpoint", "_save_optimizer_and_scheduler", "_save_rng_state"),
-    "_track_num_input_tokens",
+    *("_save", "_track_num_input_tokens"),
 )
 SHARDS_ITSELF = "the job shards the model. For the optimizer, pass elastic={'optimizer_copies': 2}"
 NO_DDP = "the job syncs gradients without DDP"
@@ -41,6 +42,7 @@ LIMITS: Limits = {
     "accelerator_config.split_batches": (OFF, "replicas take whole micro-batches"),
     "accelerator_config.dispatch_batches": (OFF, WHOLE_BATCH),
     "average_tokens_across_devices": ((True,), "the loss is the mean over the global batch"),
+    "batch_eval_metrics": (OFF, "an evaluation that starts again would count batches twice"),
     "save_on_each_node": (OFF, "all hosts must share output_dir"),
     "enable_jit_checkpoint": (OFF, "a job that is told to stop saves by itself"),
     "ddp_backend": (OFF, NO_DDP),
@@ -70,6 +72,8 @@ def check_arguments(args: Any, limits: Limits, job: Job) -> None:
             "these arguments have chosen their own devices: make them after "
             "ntp_ext.integrations.transformers.init, which takes the place of ntp_ext.init"
         )
+    if "wandb" in args.report_to and os.getenv("WANDB_LOG_MODEL", "false").lower() != "false":
+        raise ValueError("ntp_ext cannot honour WANDB_LOG_MODEL, as one worker cannot save alone")
     if job.launched.has_stages:
         raise ValueError(f"transformers' Trainer has no pipeline stages, as {job.launched} needs")
 

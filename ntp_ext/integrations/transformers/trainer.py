@@ -81,9 +81,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.job, self.notes = job, Counter[str]()
         self._replicas = data_parallel_size or len(job.launched.degrees)
         self._sharding, self._elastic = sharding or {}, elastic or {}
-        self._guard = WeightGuard(job)
+        self.guard = WeightGuard(job)
         self._run: Run | None = None
         self._leader: int | None = None
+        self._best_since: ntp_ext.Change | None = None  # the membership when the best was loaded
         attach(job)
         self.check(dict(zip(self.positional, arguments, strict=False)) | options)
         super().__init__(*arguments, **options)
@@ -93,6 +94,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Refuse the constructor's arguments, before a model or data is loaded."""
         if given.get("model_init"):
             raise ValueError("ntp_ext cannot honour model_init: pass the model")
+        if type(self)._save is not transformers.Trainer._save:
+            raise ValueError("ntp_ext cannot honour a _save of your own: override save_model")
         if isinstance(given.get("args"), transformers.TrainingArguments):
             refusals.check_arguments(given["args"], self.limits, self.job)
 
@@ -101,10 +104,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not is_sharded(model):
             ntp_ext.parallelize(model, self.job, **self._sharding)
         plain(model).whole_logits = True
-        self._guard.add(plain(model))
+        self.guard.add(plain(model))
 
     @contextmanager
-    def noting(self) -> Iterator[dict[str, float]]:
+    def noting(self) -> Iterator[dict[str, Any]]:
         """Wrap some calls of the loss, and then fill the dict with terms to sum over replicas."""
         yield {}
 
@@ -113,6 +116,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
         def attempt() -> T:
             self.follow_leader()
+            if self._best_since and self._best_since is not self._membership:
+                self._load_best_model()  # a rollback would have brought back the last one
             return action()
 
         return self.job.retry(attempt)
@@ -134,7 +139,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def follow_leader(self) -> None:
         """Make the oldest worker process zero, the one that logs and saves."""
-        job, change = self.job, self._run and self._run.elastic.membership
+        job, change = self.job, self._membership
         before, self._leader = self._leader, min(change.workers) if change else None
         leads = job.worker == self._leader if change else job.rank == 0
         self._set_process_index(0 if leads else job.rank or 1)
@@ -186,11 +191,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with split_logits(plain(model), is_private):
             return compute(model, inputs, return_outputs, num_items_in_batch=num_items_in_batch)
 
-    @contextmanager
-    def compute_loss_context_manager(self) -> Iterator[None]:
-        with super().compute_loss_context_manager(), self._guard.watching():
-            yield
-
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -216,7 +216,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 processor.save_pretrained(folder)
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
-        self.model.save_pretrained(folder)
+        self.retry(partial(self.model.save_pretrained, folder))
         self.on_leader(write_the_rest)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -224,6 +224,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def floating_point_ops(self, inputs: Mapping[str, Any]) -> int:
         tokens = inputs.get(self.model.main_input_name)
         return 0 if tokens is None else 6 * tokens.numel() * self._multiplied_weights
+
+    @property
+    def _membership(self) -> ntp_ext.Change | None:
+        return self._run.elastic.membership if self._run else None
 
     @cached_property
     def _multiplied_weights(self) -> int:
@@ -235,7 +239,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _inner_training_loop(self, *_: Any, ignore_keys_for_eval: Any = None, **__: Any) -> Any:
         # To the Trainer's code and to the user's, this is one process with the whole global batch.
-        self._run, per_replica = None, self.args.gradient_accumulation_steps
+        per_replica = self.args.gradient_accumulation_steps
+        self._run = self._best_since = None
         self.args.gradient_accumulation_steps *= self._replicas
         try:
             self._run = Run(self, self._resume, self._elastic)
@@ -266,7 +271,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             model.load_state_dict(ntp_ext.from_pretrained(path, job, **options).state_dict())
             gc.collect()  # the second model
 
-        self.retry(load_model if model is plain(model) else load_adapter)
+        job.retry(load_model if model is plain(model) else load_adapter)
+        self._best_since = self._membership
 
     def _set_process_index(self, index: int) -> None:
         # In a copy, as accelerate is to remain the first of one process.

@@ -54,7 +54,7 @@ class Meter:
     """Follows the bytes of the storages that autograd holds, apart from the parameters'."""
 
     def __init__(self, model):
-        self.model, self.uses, self.now, self.peak = model, Counter(), 0, 0
+        self.modules, self.uses, self.now, self.peak = list(model.modules()), Counter(), 0, 0
 
     def count(self, storage, change):
         self.uses[key := storage.data_ptr()] += change
@@ -63,7 +63,9 @@ class Meter:
 
     def pack(self, tensor):
         storage = tensor.untyped_storage()
-        weights = (each.untyped_storage().data_ptr() for each in self.model.parameters())
+        # Walking the model for each saved tensor would double the time of a forward pass.
+        own = (each for module in self.modules for each in module._parameters.values())
+        weights = (each.untyped_storage().data_ptr() for each in own if each is not None)
         if storage.data_ptr() in weights:
             return Held(tensor, lambda: None)
         self.count(storage, 1)

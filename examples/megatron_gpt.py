@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 5 examples/megatron_gpt.py 3,2 OUT 200
 
-It needs GPUs, where Megatron keeps its rotary tables. OUT/model.pt is for a stock GPTModel.
+OUT/model.pt is for a stock GPTModel.
 """
 
 import sys
@@ -54,7 +54,9 @@ def count_targets(batch: dict[str, Tensor]) -> int:
 
 def train(job: ntp_ext.Job, out: Path, steps: int) -> None:
     torch.manual_seed(0)  # the same weights on every rank
-    model = NonuniformGPTModel(CONFIG, job, VOCABULARY, LENGTH, position_embedding_type="rope")
+    # Megatron keeps its rotary tables on a GPU.
+    positions = "rope" if job.device.type == "cuda" else "learned_absolute"
+    model = NonuniformGPTModel(CONFIG, job, VOCABULARY, LENGTH, position_embedding_type=positions)
     trainer = ntp_ext.Trainer(
         model,
         torch.optim.AdamW(model.parameters(), lr=3e-3),

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-import ntp_ext
-from ntp_ext.integrations.transformers import Trainer, attach, init
-from ntp_ext.integrations.transformers.refusals import OFF, Limits
-from ntp_ext.integrations.transformers.trainer import is_sharded, plain, split_logits
-
 try:
     import trl
 except ModuleNotFoundError as error:
     raise ImportError("TRL's trainers need: pip install 'ntp-ext[trl]'") from error
+
+import ntp_ext
+from ntp_ext.integrations.transformers import Trainer, attach, init
+from ntp_ext.integrations.transformers.refusals import OFF, Limits
+from ntp_ext.integrations.transformers.trainer import is_sharded, plain, split_logits
 
 __all__ = ["DPOTrainer", "SFTTrainer", "attach", "init"]
 

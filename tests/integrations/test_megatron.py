@@ -514,11 +514,12 @@ def test_another_version_is_refused(version):
 
 def test_the_example_learns_and_writes_a_stock_model(tmp_path, monkeypatch, device):
     monkeypatch.setattr(sys, "argv", ["megatron_gpt.py", "1", str(tmp_path), "40"])
-    with shims(device), patch.object(ntp_ext, "init", partial(ntp_ext.init, device=device.type)):
+    with patch.object(ntp_ext, "init", partial(ntp_ext.init, device=device.type)):  # and no shim
         runpy.run_path(megatron_gpt.__file__, run_name="__main__")
     with one_stock_rank():
         sizes = megatron_gpt.VOCABULARY, megatron_gpt.LENGTH
-        stock = stock_model(copy.copy(megatron_gpt.CONFIG), *sizes, **ROPE).eval()
+        positions = ROPE if device.type == "cuda" else {}
+        stock = stock_model(copy.copy(megatron_gpt.CONFIG), *sizes, **positions).eval()
         stock.load_state_dict(torch.load(tmp_path / "model.pt"))
         batch = megatron_gpt.batch_at(1000)
         assert torch.equal(call(stock, batch).argmax(-1), batch["labels"])

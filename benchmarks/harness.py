@@ -131,14 +131,15 @@ def in_turns(
     return [each[1:] for each in samples]
 
 
+def now() -> float:
+    """Read the clock once any GPU has caught up."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _seconds(action: Action, repeats: int, job: ntp_ext.Job | None) -> float:
     """Time `action` from the first rank's start to the last one's end, all on one host."""
-
-    def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     if job:
         job.confirm(job.world)
     began = now()

@@ -1,24 +1,22 @@
 """A step through transformers' Trainer and TRL's, beside one of our own Trainer on the same work.
 
-python benchmarks/transformers_step.py [LAYOUT [MODEL...]] [--rounds N] [--steps N]
+python benchmarks/transformers_step.py [LAYOUT [MODEL...]] [--most-rounds N]
 
-Both take the same micro-batches, and for TRL both compute its metrics of the logits. Runs of a few
-steps take turns, and each gives its median step.
+Both take the same micro-batches, and for TRL both compute its metrics of the logits. Their steps
+take turns: a callback runs the rival's, outside our time.
 """
 
-import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from copy import deepcopy
-from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from datasets import Dataset
-from harness import Count, Degrees, Row, launch, one_of, publish
+from harness import Count, Degrees, Row, launch, now, one_of, publish
 from hf_runs import KINDS, tokenizer
 from oracle import tiny_model
 from ranks import Ranks
@@ -30,22 +28,26 @@ from ntp_ext.integrations.transformers import attach
 from ntp_ext.launch.local import fork_server
 
 MICRO_BATCH, RATE, EPSILON = 2, 1e-4, 1e-4
-Run = tuple[float, float]  # the time of a step, and the last loss
+WARM_UP = 2
 
 
-class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.ticks: list[float] = []
+class Turns(transformers.TrainerCallback):
+    """Times the whole loop from one step's end to the next, and the rival's step in between."""
+
+    def __init__(self, rival: Iterator[float]) -> None:
+        self.times: tuple[list[float], list[float]] = [], []
+        self.losses: list[float] = []
+        self._rival, self._resumed = rival, 0.0
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.ticks.append(time.perf_counter())
+        paused = now()
+        self.losses.append(next(self._rival))
+        self.times[0].append(paused - self._resumed)
+        self._resumed = now()
+        self.times[1].append(self._resumed - paused)
 
-    @property
-    def step(self) -> float:
-        return float(np.median(np.diff(self.ticks[1:])))
 
-
-def integrated(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor, folder: str) -> Run:
+def integrated(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor, folder: str) -> Any:
     config, _, trainer_class = KINDS[kind]
     first, second = tokens.flatten(0, 1).transpose(0, 1).tolist()
     columns, more, options = {"input_ids": first, "labels": first}, {}, {}
@@ -77,9 +79,7 @@ def integrated(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor, folder: 
     data = {"train_dataset": Dataset.from_dict(columns), "processing_class": tokenizer()}
     trainer = trainer_class(deepcopy(plain), args=args, **data, **options, job=job)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(clock := Clock())
-    trainer.train()
-    return clock.step, trainer.state.log_history[-2]["loss"]
+    return trainer
 
 
 def scores(model: Any, tokens: Tensor, job: ntp_ext.Job, *metrics: Callable[..., Tensor]) -> Any:
@@ -89,7 +89,7 @@ def scores(model: Any, tokens: Tensor, job: ntp_ext.Job, *metrics: Callable[...,
     return ntp_ext.vocab_parallel_log_probs(logits, targets, model.vocabulary, job).sum(-1), sums
 
 
-def own(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor) -> Run:
+def own(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor) -> Iterator[float]:
     model, options = ntp_ext.parallelize(deepcopy(plain), job), {}
     metrics = ntp_ext.vocab_parallel_entropy, ntp_ext.vocab_parallel_argmax
 
@@ -117,38 +117,33 @@ def own(job: ntp_ext.Job, kind: str, plain: Any, tokens: Tensor) -> Run:
     trainer = ntp_ext.Trainer(
         model, optimizer, job, max_grad_norm=1, micro_batch=MICRO_BATCH, **options
     )
-    clock = Clock()
-    for batch in tokens:
-        result = trainer.step({"input_ids": batch if kind == "dpo" else batch[:, 0]})
-        clock.on_step_end()
-    return clock.step, result.loss
+    batches = tokens if kind == "dpo" else tokens[:, :, 0]
+    return (trainer.step({"input_ids": batch}).loss for batch in batches)
 
 
-def measure(job: ntp_ext.Job, kind: str, name: str, rounds: int, steps: int, folder: str) -> Row:
+def measure(job: ntp_ext.Job, kind: str, name: str, most_rounds: int, folder: str) -> Row:
     attach(job)
-    shape, length, _ = MODELS[name]
+    shape, length, rounds = MODELS[name]
     plain, samples = tiny_model(**shape), 2 * MICRO_BATCH * len(job.layout.degrees)
-    tokens = torch.randint(2, shape["vocab"], (steps + 2, samples, 2, length))
+    steps = WARM_UP + min(rounds, most_rounds)
+    tokens = torch.randint(2, shape["vocab"], (steps, samples, 2, length))
     tokens[:, :, 1, 0] = tokens[:, :, 0, 0]  # a pair's prompt
-    runs = partial(integrated, folder=folder), own
-    times: list[list[float]] = [[], []]
-    for turn in range(rounds):
-        losses = []
-        for index in np.roll([0, 1], turn):
-            job.handler = None  # or the last run's models would move with this one
-            seconds, loss = runs[index](job, kind, plain, tokens)
-            times[index].append(seconds)
-            losses.append(loss)
-        torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
-    return Row(f"{KINDS[kind][1].__name__}, {name}", *times, at_most=1.05)
+    trainer = integrated(job, kind, plain, tokens, folder)
+    trainer.add_callback(turns := Turns(own(job, kind, plain, tokens)))
+    warnings.filterwarnings("ignore", "a sharded model was changed")  # by the other trainer
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history[:-1]]
+    torch.testing.assert_close(losses, turns.losses, rtol=1e-3, atol=0)
+    ours, rival = (each[WARM_UP:] for each in turns.times)
+    return Row(f"{KINDS[kind][1].__name__}, {name}", ours, rival, at_most=1.05)
 
 
 def main(
-    tp: Degrees = "2", *models: Annotated[str, one_of(MODELS)], rounds: Count = 5, steps: Count = 4
+    tp: Degrees = "2", *models: Annotated[str, one_of(MODELS)], most_rounds: Count = 61
 ) -> bool:
     with fork_server(["steps", "hf_runs"]), TemporaryDirectory() as folder:
         rows = [
-            Ranks("auto")(tp, measure, kind, name, rounds, steps, folder)[0]
+            Ranks("auto")(tp, measure, kind, name, most_rounds, folder)[0]
             for name in models or MODELS
             for kind in KINDS
         ]

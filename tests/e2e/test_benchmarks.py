@@ -52,7 +52,7 @@ TINY = {  # each program's arguments, in a folder that holds a tiny `model`
     "simulation": "--most-days 1",
     "soak": "3 --settle 1",
     "steps": "2,2 3M --most-rounds 1",
-    "transformers_step": "1 3M --rounds 1 --steps 1",
+    "transformers_step": "1 3M --most-rounds 1",
 }
 MORE = {
     "stages": ("soak", "4 --tp 2/1,2/1 --interleave 2 --settle 1"),

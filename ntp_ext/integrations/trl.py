@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 try:
     import trl
@@ -164,9 +163,8 @@ def _term(
     """Compute one of the head's numbers for each token."""
     if name == "log_probs":
         return ntp_ext.vocab_parallel_log_probs(logits, targets, vocabulary, job)
-    if name == "entropy":  # few losses train on it, so it keeps nothing for backward
-        entropy = ntp_ext.vocab_parallel_entropy
-        return checkpoint(entropy, logits, vocabulary, job, use_reentrant=False)
+    if name == "entropy":
+        return ntp_ext.vocab_parallel_entropy(logits, vocabulary, job)
     logits = logits.detach()
     if name == "is_top1":
         return ntp_ext.vocab_parallel_argmax(logits, vocabulary, job) == targets

@@ -6,8 +6,11 @@ fp32 and exchange a few numbers a token. A result without that dimension is alik
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ntp_ext.comm import Job, copy_to_shards
 from ntp_ext.comm.operators import all_gather, all_reduce
@@ -15,6 +18,8 @@ from ntp_ext.layers.loss import IGNORED, own_part, vocab_parallel_cross_entropy
 from ntp_ext.layers.partial import marked_like
 from ntp_ext.layers.sharded import axes_of
 from ntp_ext.plan import Axis
+
+FLOOR = -1e4  # its exp is 0, like that of -inf, but 0 times it is no NaN
 
 
 def vocab_parallel_logsumexp(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
@@ -42,12 +47,9 @@ def vocab_parallel_log_probs(
 
 def vocab_parallel_entropy(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
     """Return the entropy of the softmax of the whole logits, in nats."""
-    shifted, _ = _shifted(logits, vocabulary, job)
-    weights = shifted.exp()
-    products = weights * shifted.masked_fill(weights == 0, 0)  # 0 * -inf would be NaN
-    sums = torch.stack([weights.sum(-1), products.sum(-1)])
-    mass, total = all_reduce(sums, job.handle, "sum").unbind()
-    return mass.log() - total / mass
+    part, _ = own_part(logits, vocabulary, job)
+    entropy: Tensor = _Entropy.apply(part, _peak(part, job).unsqueeze(-1), job.handle)
+    return entropy
 
 
 def vocab_parallel_argmax(logits: Tensor, vocabulary: int | Axis, job: Job) -> Tensor:
@@ -78,6 +80,31 @@ def _total(part: Tensor, job: Job) -> Tensor:
 def _shifted(logits: Tensor, vocabulary: int | Axis, job: Job) -> tuple[Tensor, Tensor]:
     """Return the logits less each token's highest, so `exp` cannot overflow, and that highest."""
     part, _ = own_part(logits, vocabulary, job)
-    peak = part.detach().amax(-1) if part.shape[-1] else part.new_full(part.shape[:-1], -torch.inf)
-    peak = all_reduce(peak.float(), job.handle, "max").nan_to_num(posinf=0, neginf=0)
+    peak = _peak(part, job)
     return part - peak.unsqueeze(-1), peak
+
+
+def _peak(part: Tensor, job: Job) -> Tensor:
+    peak = part.detach().amax(-1) if part.shape[-1] else part.new_full(part.shape[:-1], -torch.inf)
+    return all_reduce(peak.float(), job.handle, "max").nan_to_num(posinf=0, neginf=0)
+
+
+class _Entropy(torch.autograd.Function):
+    """Keeps no copy of the logits for backward, as an entropy is mostly just logged."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, peak: Tensor, handle: int) -> Tensor:
+        shifted = (part - peak).clamp_(min=FLOOR)
+        weights = shifted.exp()
+        sums = torch.stack([weights.sum(-1), shifted.mul_(weights).sum(-1)])
+        mass, total = all_reduce(sums, handle, "sum").unbind()
+        ctx.save_for_backward(part, peak, mass, total / mass)
+        return mass.log() - total / mass
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        part, peak, mass, mean = ctx.saved_tensors
+        shifted = (part - peak).clamp_(min=FLOOR)
+        gradient = shifted.exp().mul_(shifted.sub_(mean.unsqueeze(-1)))
+        return gradient.mul_((-upstream / mass).unsqueeze(-1)), None, None

@@ -96,6 +96,16 @@ def test_logits_that_are_not_this_ranks_part_are_refused():
         ntp_ext.vocab_parallel_logsumexp(torch.zeros(2, 4), 5, ntp_ext.init(device="cpu"))
 
 
+def test_entropy_keeps_no_copy_of_the_logits_and_compiles_whole():
+    job, logits = ntp_ext.init(device="cpu"), torch.randn(3, 5, requires_grad=True)
+    entropy = ntp_ext.vocab_parallel_entropy(logits, 5, job)
+    (kept,) = [each for each in entropy.grad_fn.saved_tensors if each.shape == logits.shape]
+    assert kept.data_ptr() == logits.data_ptr()
+    compiled = torch.compile(ntp_ext.vocab_parallel_entropy, backend="aot_eager", fullgraph=True)
+    results = entropy, compiled(logits, Axis(5), job)
+    assert_close(*(torch.autograd.grad(each.square().sum(), logits) for each in results))
+
+
 def pairs():
     return [{k: v.view(5, 2, -1) for k, v in each.items()} for each in batches(samples=10)]
 

@@ -192,8 +192,8 @@ class _Courier:
         earlier = len(self._in_flight)
         if isinstance(self._hub, GlooCommunicator):
             group = self._hub._live_group()
-            works = [group.allreduce([tensor]) for _, tensor in reductions]
-            self._in_flight.append(_wait_for(works, group))
+            for _, tensor in reductions:  # a wait for each, as one may fail while the next is stuck
+                self._in_flight.append(_wait_for([group.allreduce([tensor])], group))
         self._in_flight.append(self._peers._post(sends, receives, SYNC_TAGS << index % 2))
         for _ in range(earlier):
             self._in_flight.pop(0)()

@@ -6,12 +6,15 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
-from ntp_ext.comm import CommunicationError, JobFailure, Refusal, side_stream
+from ntp_ext.comm import CommunicationError, JobFailure, Refusal, gloo, side_stream
+from ntp_ext.comm.gloo import GlooCommunicator
 from ntp_ext.comm.watchdog import Watchdog
 
 SPLITS = [3, 3, 2, 2], [0, 7, 0, 3], [2, 2, 2, 2], [0, 0, 0, 0], [300_000, 1, 0, 70_001]
@@ -110,6 +113,20 @@ def abort_while_waiting(job, collective):
 @pytest.mark.parametrize("collective", [False, True])
 def test_abort_ends_a_wait_on_a_live_peer(ranks_on_each_backend, collective):
     assert ranks_on_each_backend("2", abort_while_waiting, collective, timeout=3600) == [True] * 2
+
+
+def test_a_failed_round_keeps_gloos_group_until_each_of_its_reductions_has_ended():
+    """Else its destructor would wait for one that is stuck, on the thread that is to recover."""
+    works = [Mock(**{"wait.side_effect": RuntimeError("connection closed")}) for _ in range(3)]
+    hub = GlooCommunicator(Mock(timeout=60), "hub", 0, 2)
+    hub._group = Mock(**{"allreduce.side_effect": works})
+    nothing, reductions = np.zeros((0, 3), int), np.array([[1, at, 1] for at in range(3)])
+    rounds = [Mock(sends=nothing, receives=nothing, reductions=reductions)]
+    courier = gloo._Courier(hub, hub, rounds, torch.zeros(3))
+    courier(0)
+    courier.settle()
+    GlooCommunicator.abort_together([hub])
+    assert [work.wait.call_count for work in works] == [1, 1, 1]
 
 
 def never_arrive(job):

@@ -214,7 +214,8 @@ def _with_gaps(job, case, folder):
     trainer.data_collator = lambda rows: {"input_ids": collate(rows)["input_ids"]}
     assert "eval_loss" not in trainer.evaluate()
     trainer.data_collator = unlabel_the_short_one
-    held_out = trainer.evaluate()["eval_loss"]
+    rows = list(trainer.eval_dataset)  # the oracle is spared the short batch, as 5.17 has no filter
+    held_out = trainer.evaluate(rows if job else rows[:-1])["eval_loss"]
     trainer.train()
     return held_out, [entry["loss"] for entry in trainer.state.log_history[:3]]
 
